@@ -1,0 +1,143 @@
+"""What to install on a machine. Everything here is pure, and names only wheels of the catalog."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from .backends import Backend
+from .catalog import Catalog, Wheel
+from .choice import FORCING_VARIABLE, OLDEST_TORCH, Choice
+from .device_code import DeviceCode
+from .machine import Machine, TorchBuild, major_minor
+
+# torch's builds for later toolkits leave out Pascal, and in time Volta, although nvcc has both.
+_TURING = (7, 5)
+_LAST_CUDA_BEFORE_TURING = (12, 6)
+
+
+@dataclass(frozen=True)
+class Advice:
+    wheel: str | None  # The best wheel for the machine, if the catalog has one.
+    steps: tuple[str, ...]  # How to get there, in order.
+    linked: bool = False  # Whether that wheel's linked backend will serve.
+
+
+def torch_obstacle(machine: Machine) -> str | None:
+    """Says why torch itself rules out the machine's GPUs, or fusedopt, or returns None."""
+    torch = machine.torch
+    if torch is None:
+        return "torch cannot be imported"
+    if major_minor(torch.version) < OLDEST_TORCH:
+        return f"torch {torch.version} is too old"
+    code = DeviceCode(torch.cuda, torch.archs, torch.ptx)
+    if torch.cuda and not torch.archs + torch.ptx:
+        # The build does not list its archs, so only the driver can be held against it.
+        code = replace(code, archs=tuple(gpu.arch for gpu in machine.gpus))
+    reason = code.obstacle(machine)
+    return reason and f"torch {torch.version} cannot use the GPU: {reason}"
+
+
+def advise(machine: Machine, catalog: Catalog, installed: Sequence[Backend] = ()) -> Advice:
+    """Names the best wheel for the machine, and the torch to install first if one is needed."""
+    pairs = [pair for pair in catalog.pairs if _suits(pair, machine)]
+    torch = machine.torch
+    if torch is None or torch_obstacle(machine):
+        return _advise_another_torch(machine, pairs, catalog)
+
+    def install(wheel: Wheel, keep_torch: bool = False) -> tuple[str]:
+        options = "--no-deps " if keep_torch else ""
+        if any(backend.distribution == wheel.name for backend in installed):
+            options = "--force-reinstall --no-deps "
+        return (f"pip install {options}{wheel.name}=={machine.fusedopt}",)
+
+    def preference(pair: Wheel) -> tuple[object, ...]:
+        native = all(pair.code.is_native_on(gpu) for gpu in machine.gpus)
+        cuda, minor = major_minor(pair.cuda), major_minor(pair.torch)
+        return native, pair.cuda == torch.cuda, pair.default, cuda, minor
+
+    pairs.sort(key=preference, reverse=True)
+    for pair in pairs:
+        if _links_with(pair, torch):
+            return Advice(pair.name, install(pair), linked=True)
+    if _suits(catalog.base, machine):
+        return Advice(catalog.base.name, install(catalog.base, keep_torch=True))
+    if pairs:
+        # Its portable backend serves any torch, but its requirements would replace this one.
+        return Advice(pairs[0].name, install(pairs[0], keep_torch=True))
+    return _advise_without_wheel(machine, catalog)
+
+
+def fix_for(
+    choice: Choice, machine: Machine, catalog: Catalog, forced: str | None
+) -> tuple[str, ...]:
+    """Lists the steps that give the machine a backend, where the choice found none."""
+    usable = [verdict.backend.name for verdict in choice.verdicts if verdict.usable]
+    if forced and usable:
+        return (f"unset {FORCING_VARIABLE}, or set it to one of: {', '.join(usable)}",)
+    installed = [verdict.backend for verdict in choice.verdicts]
+    steps = advise(machine, catalog, installed).steps
+    return (*steps, f"unset {FORCING_VARIABLE}") if forced else steps
+
+
+def _suits(wheel: Wheel, machine: Machine) -> bool:
+    return (
+        machine.processor == "x86_64"
+        and machine.python in wheel.pythons
+        and machine.glibc is not None
+        and major_minor(machine.glibc) >= major_minor(wheel.glibc)
+        and wheel.code.obstacle(machine) is None
+    )
+
+
+def _links_with(pair: Wheel, torch: TorchBuild) -> bool:
+    return (
+        torch.official
+        and major_minor(pair.torch) == major_minor(torch.version)
+        and pair.cxx11_abi == torch.cxx11_abi
+    )
+
+
+def _torch_build_runs(pair: Wheel, machine: Machine) -> bool:
+    """Whether PyTorch's own build of this pair has machine code for the GPUs."""
+    keeps_old_archs = major_minor(pair.cuda) <= _LAST_CUDA_BEFORE_TURING
+    return all(
+        pair.code.is_native_on(gpu) and (keeps_old_archs or gpu.capability >= _TURING)
+        for gpu in machine.gpus
+    )
+
+
+def _advise_another_torch(machine: Machine, pairs: Sequence[Wheel], catalog: Catalog) -> Advice:
+    torch = machine.torch
+    current = major_minor(torch.version) if torch else None
+
+    def is_installed(pair: Wheel) -> bool:
+        return torch is not None and _links_with(pair, torch) and pair.cuda == torch.cuda
+
+    def preference(pair: Wheel) -> tuple[object, ...]:
+        minor = major_minor(pair.torch)
+        return minor == current, minor, pair.default, major_minor(pair.cuda)
+
+    candidates = [p for p in pairs if _torch_build_runs(p, machine) and not is_installed(p)]
+    if not candidates:
+        first = "install a build of torch, 2.1 or later, that runs on this machine"
+        if _suits(catalog.base, machine):
+            return Advice(catalog.base.name, (first,))
+        return Advice(None, (first, *_advise_without_wheel(machine, catalog).steps))
+
+    pair = max(candidates, key=preference)
+    first = f'pip install --force-reinstall "torch=={pair.torch}.*"'
+    if not pair.default:
+        first += f" --index-url <PyTorch's index for cu{pair.cuda.replace('.', '')}>"
+    return Advice(pair.name, (first, f"pip install {pair.name}=={machine.fusedopt}"), linked=True)
+
+
+def _advise_without_wheel(machine: Machine, catalog: Catalog) -> Advice:
+    base = catalog.base
+    if machine.gpus and _suits(base, replace(machine, driver_cuda=None)):
+        step = f"update the NVIDIA driver to one for CUDA {base.cuda} ({base.driver} at least)"
+    elif machine.gpus and _suits(base, replace(machine, ptx_jit=True)):
+        step = "unset CUDA_DISABLE_PTX_JIT and CUDA_DISABLE_JIT"
+    else:
+        archs = ";".join(sorted({gpu.arch.removeprefix("sm_") for gpu in machine.gpus}))
+        setting = f'FUSEDOPT_CUDA=ON FUSEDOPT_CUDA_ARCHS="{archs}" ' if archs else ""
+        step = f"no wheel suits this machine; in fusedopt's source tree run {setting}pip install ."
+    return Advice(None, (step,))
