@@ -1,0 +1,61 @@
+"""Reads YAML with every scalar kept as text, and remembers the line of each value.
+
+A plain YAML loader turns an unquoted 2.10 into the float 2.1, which is another torch release, and
+lets the last of two equal keys win in silence.
+"""
+
+from pathlib import Path
+
+import yaml
+
+from ci import FactoryError
+
+Place = tuple[str | int, ...]
+
+
+class Document:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[Place, int] = {(): 1}
+        try:
+            # From bytes, PyYAML detects the encoding and drops a byte order mark.
+            root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+        except OSError as error:
+            raise FactoryError(f"cannot read {path}: {error.strerror}") from None
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise FactoryError(
+                f"{path}:{line}: not valid YAML: {error.problem}. "
+                "Check the brackets and quotes, and indent with spaces."
+            ) from None
+        except yaml.YAMLError as error:
+            raise FactoryError(f"{path} is not text; save it as UTF-8 ({error})") from None
+        self.data = {} if root is None else self._convert(root, (), ())
+
+    def complaint(self, place: Place, message: str) -> str:
+        """Prefixes `message` with the file, the line and the keys that lead to `place`."""
+        known = place
+        while known not in self._lines:
+            known = known[:-1]
+        keys = " > ".join(key for key in place if isinstance(key, str))
+        return ": ".join(filter(None, [f"{self.path}:{self._lines[known]}", keys, message]))
+
+    def _convert(self, node: yaml.Node, place: Place, parents: tuple[yaml.Node, ...]) -> object:
+        if isinstance(node, yaml.ScalarNode):
+            return node.value.strip()
+        if node in parents:
+            raise FactoryError(self.complaint(place, "an alias refers to itself; remove it"))
+
+        is_list = isinstance(node, yaml.SequenceNode)
+        children: dict[str | int, object] = {}
+        for position, item in enumerate(node.value):
+            first, child = (item, item) if is_list else item
+            key = position if is_list else str(first.value).strip()
+            here = (*place, key)
+            earlier = self._lines.get(here)
+            self._lines[here] = first.start_mark.line + 1
+            if earlier is not None:
+                message = f"already given on line {earlier}; keep one of the two"
+                raise FactoryError(self.complaint(here, message))
+            children[key] = self._convert(child, here, (*parents, node))
+        return list(children.values()) if is_list else children
