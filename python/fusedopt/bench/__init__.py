@@ -1,0 +1,1 @@
+"""Times optimizer steps against the memory floor: `python -m fusedopt.bench --help`."""

@@ -1,0 +1,85 @@
+"""What the benchmark needs from a CPU or a GPU, so that one method serves both."""
+
+import functools
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+_CGROUP_FILES = [
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+]
+_FASTEST_GPU_CLOCK = 3e9
+
+
+class Device:
+    """The CPU, where a call returns when its work is done."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.torch = device
+
+    def synchronize(self) -> None:
+        pass
+
+    def free_bytes(self) -> int:
+        meminfo = Path("/proc/meminfo").read_text()
+        free = int(re.findall(r"MemAvailable:\s*(\d+) kB", meminfo)[0]) * 1024
+        # A container is killed at its own limit, whatever the host has left.
+        for names in _CGROUP_FILES:
+            try:
+                limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
+                stat = Path("/sys/fs/cgroup", names[0]).with_name("memory.stat").read_text()
+            except (OSError, ValueError):
+                continue
+            cache = re.findall(r"^(?:in)?active_file (\d+)", stat, re.MULTILINE)
+            free = min(free, limit - used + sum(map(int, cache)))
+        return free
+
+    def reset_peak_bytes(self) -> None:
+        pass
+
+    def peak_bytes(self) -> int | None:
+        """The most that was allocated since the last reset, where that can be known."""
+        return None
+
+    def make_stall(self, seconds: float) -> tuple[Callable[[], None], float]:
+        """Returns a call that holds up queued work for at least this long, and for how long."""
+        return lambda: None, seconds
+
+
+class CudaDevice(Device):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(torch.device("cuda", device.index or 0))
+        torch.cuda.set_device(self.torch)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def free_bytes(self) -> int:
+        unused_cache = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] + unused_cache
+
+    def reset_peak_bytes(self) -> None:
+        torch.cuda.reset_peak_memory_stats()
+
+    def peak_bytes(self) -> int | None:
+        # As requested, since the allocator's rounding of the state is not the optimizer's doing.
+        return int(torch.cuda.memory_stats().get("requested_bytes.all.peak", 0))
+
+    def make_stall(self, seconds: float) -> tuple[Callable[[], None], float]:
+        stall = functools.partial(torch.cuda._sleep, int(seconds * _FASTEST_GPU_CLOCK))
+        repeats = 100
+        stall()
+        self.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            stall()
+        self.synchronize()
+        return stall, (time.perf_counter() - start) / repeats
+
+
+def open_device(device: torch.device) -> Device:
+    return CudaDevice(device) if device.type == "cuda" else Device(device)

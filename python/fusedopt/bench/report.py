@@ -1,0 +1,87 @@
+"""The results of a run with the machine that gave them, as JSON data and as a table."""
+
+import importlib.metadata
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from .._cpu import cpu_name
+from .._loader import load_backend, name_of
+from .._text import format_table
+from .measurement import Case, Result
+
+Report = dict[str, Any]
+
+
+def describe_run(device: torch.device, cases: Sequence[Case]) -> Report:
+    on_gpu = device.type == "cuda"
+    backend = load_backend((device.index,) if on_gpu else ())
+    packages = {"torch", *(case.contender.package for case in cases)}
+    return {
+        "format": 1,
+        "hardware": {
+            "device": str(device),
+            "name": torch.cuda.get_device_name(device) if on_gpu else cpu_name(),
+            "cpu": cpu_name(),
+            "cpu_isa": backend.cpu_isa(),
+            "threads": torch.get_num_threads(),
+        },
+        "backend": name_of(backend),
+        "versions": {
+            "python": platform.python_version(),
+            **{package: _version_of(package) for package in sorted(packages)},
+        },
+        "workloads": {
+            workload.name: {"tensors": len(workload.shapes), "parameters": workload.parameters}
+            for workload in (case.workload for case in cases)
+        },
+    }
+
+
+def add_results(run: Report, bandwidth: float, results: Sequence[Result]) -> Report:
+    return {**run, "copy_bytes_per_second": bandwidth, "results": [asdict(r) for r in results]}
+
+
+def format_report(report: Report) -> str:
+    hardware = report["hardware"]
+    device = hardware["name"]
+    if hardware["device"] == "cpu":
+        device += f" ({hardware['cpu_isa']}, {hardware['threads']} threads)"
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+
+    rows = [
+        [
+            *("workload", "step", "optimizer", "gradients"),
+            *("ms", "floor ms", "/ floor", "host ms", "extra MB", ""),
+        ]
+    ]
+    for result in (Result(**fields) for fields in report["results"]):
+        extra_mb = None if result.extra_bytes is None else result.extra_bytes / 1e6
+        figures = (result.ms, result.floor_ms, result.ratio, result.host_ms, extra_mb)
+        rows.append(
+            [
+                *(result.workload, result.step, result.optimizer, result.gradients),
+                *("-" if figure is None else f"{figure:.3f}" for figure in figures),
+                f"{result.status}: {result.reason}" if result.reason else "",
+            ]
+        )
+    return "\n".join(
+        [
+            f"{device}, copies at {report['copy_bytes_per_second'] / 1e9:.1f} GB/s",
+            f"backend {report['backend']}, {versions}",
+            "",
+            format_table(rows, right_aligned=range(4, 9)),
+        ]
+    )
+
+
+def _version_of(package: str) -> str:
+    if package in ("torch", "fusedopt"):  # torch's metadata on PyPI leaves out its CUDA.
+        return str(importlib.import_module(package).__version__)
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
