@@ -38,6 +38,8 @@ class Findings:
     def choice(self, gpus: tuple[Gpu, ...]) -> Choice:
         """What the loader does for an optimizer on these GPUs."""
         failures: dict[str, str] = {}
+        if self.trial.loading and self.trial.crash:
+            failures[self.trial.loading] = self.trial.crash
         for device, its_gpus in devices_of(self.driver).items():
             if set(its_gpus) <= set(gpus):
                 failures |= self.trial.failures.get(device, {})

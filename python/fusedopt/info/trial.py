@@ -30,6 +30,7 @@ class Trial:
     failures: dict[str, dict[str, str]] = field(default_factory=dict)  # By device and backend.
     steps: dict[str, str | None] = field(default_factory=dict)  # What went wrong, by device.
     activity: str | None = "starting"  # None once the child is done.
+    loading: str | None = None  # The backend that the activity loads.
     crash: str | None = None
 
 
@@ -95,9 +96,11 @@ def _try_everything(
         failures = trial.failures[device] = {}
         for backend in backends:
             if obstacle(backend, machine) is None:
+                trial.loading = backend.name
                 yield f"loading the backend {backend.name} for {device}"
                 if failure := try_backend(backend, gpus):
                     failures[backend.name] = failure
+        trial.loading = None
         if torch_obstacle(machine):
             continue
         try:
@@ -107,10 +110,10 @@ def _try_everything(
         trial.cpu_kernels = module.cpu_isa()
         if take_steps:
             yield f"taking a step on {device}"
-            trial.steps[device] = _step_failure(device)
+            trial.steps[device] = step_failure(device)
 
 
-def _step_failure(device: str) -> str | None:
+def step_failure(device: str) -> str | None:
     """Takes a real step and compares it with torch's own, in float64 on the CPU."""
     import torch
 

@@ -1,0 +1,166 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fusedopt
+from fusedopt.info.trial import step_failure
+
+SEGFAULTS = "import os, signal; os.kill(os.getpid(), signal.SIGSEGV)"
+
+
+def info(site, **variables):
+    """Returns the report and its text."""
+    processes = [
+        site.python("-m", "fusedopt.info", *flag, **variables) for flag in (["--json"], [])
+    ]
+    for process in processes:
+        assert process.returncode == 0, process.stderr
+    return json.loads(processes[0].stdout), processes[1].stdout
+
+
+def check(site):
+    process = site.python("-m", "fusedopt.info", "--check")
+    assert "Traceback" not in process.stderr
+    return process.returncode
+
+
+def test_machine_without_a_driver(site):
+    site.add_backend(archs=["sm_61", "sm_70"], ptx=["compute_70"])
+    report, text = info(site)
+    expected = {
+        "name": "portable",
+        "binding": "portable",
+        "cuda": "12.9",
+        "archs": ["sm_61", "sm_70"],
+        "ptx": ["compute_70"],
+        "usable": True,
+        "reason": None,
+    }
+    assert expected.items() <= report["backend"].items()
+    assert report["backends"] == [report["backend"]]
+    assert (report["ok"], report["driver"]) == (True, None)
+    for fact in ["sm_61 sm_70", "compute_70", "GNU 11.4.0", "2.11.0+cu130", "avx2 kernels"]:
+        assert fact in text
+    assert "pip install fusedopt-cu130-torch211==" in text
+
+
+def test_served_gpu_with_the_best_wheel(site):
+    site.add_gpu(driver=13020)
+    site.add_backend()
+    site.add_backend("cu130-torch211-linked")
+    report, text = info(site)
+    assert report["driver"]["cuda"] == "13.2"
+    assert report["wheel"] == {"name": "fusedopt-cu130-torch211", "steps": []}
+    assert "served by cu130-torch211-linked from machine code" in text
+
+
+def test_backend_that_is_passed_over_has_its_reason(site):
+    site.add_backend()
+    site.add_backend("cu130-torch211-linked", source=SEGFAULTS, version="0.0.1")
+    report, text = info(site)
+    assert (report["ok"], report["backend"]["name"]) == (True, "portable")
+    assert "cu130-torch211-linked: not usable; it belongs to fusedopt 0.0.1" in text
+
+
+def test_gpu_that_no_backend_serves(site):
+    site.add_gpu()
+    site.add_backend(archs=["sm_61"])
+    report, text = info(site)
+    assert (report["ok"], report["backend"]) == (False, None)
+    assert [device["backend"] for device in report["devices"]] == ["portable", None]
+    assert "Problem: GPU 0 (Test GPU, sm_90) cannot be served" in text
+    assert "pip install fusedopt-cu130-torch211==" in text
+
+
+def test_gpu_that_refuses_the_kernels(site):
+    site.add_gpu()
+    site.add_backend(source="cpu_isa = lambda: 'avx2'; probe_gpu = lambda index: 'no image'")
+    report, _ = info(site)
+    assert [device["backend"] for device in report["devices"]] == ["portable", None]
+    assert report["problems"][0]["cause"][0].endswith(": no image")
+
+
+def test_gpu_that_torch_cannot_use(site):
+    site.add_gpu(arch=61)
+    site.add_backend(archs=["sm_61"])
+    report, _ = info(site)
+    (problem,) = report["problems"]
+    assert "torch 2.11.0+cu130 cannot use the GPU" in problem["cause"][0]
+    assert "cu126" in problem["fix"][0]
+    assert report["wheel"]["name"] == "fusedopt-cu126-torch211"
+
+
+@pytest.mark.parametrize(
+    ("status", "causes"), [(100, []), (803, ["driver mismatch (CUDA error 803)"])]
+)
+def test_driver_without_a_device(site, status, causes):
+    site.add_gpu(status=status)
+    site.add_backend()
+    report, _ = info(site)
+    assert [problem["cause"][0] for problem in report["problems"]] == causes
+
+
+def test_amd_gpu(site):
+    site.set_torch("2.8.0+rocm6.4", cuda=None, rocm="6.4")
+    site.add_backend()
+    assert "AMD GPUs cannot be served" in info(site)[1]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (None, "No module named 'torch'"),
+        ("print('noise'); raise OSError('libcudnn.so.9: not found')", "libcudnn.so.9"),
+        (SEGFAULTS, "Python died (Segmentation fault) while importing torch"),
+        ("raise SystemExit(3)", "exit status 3"),
+    ],
+)
+def test_missing_or_broken_torch(site, source, cause):
+    site.add_gpu()
+    site.add_backend()
+    if source:
+        site.set_torch(source=source)
+    else:
+        (site.packages / "torch.py").unlink()
+    report, text = info(site)
+    assert (report["backend"], report["torch"]) == (None, None)
+    assert report["backends"][0]["archs"] == ["sm_80", "sm_90"]
+    assert [device["backend"] for device in report["devices"]] == [None, None]
+    assert cause in text
+    assert check(site) == 1
+
+
+def test_backend_that_crashes_on_import(site):
+    site.add_backend(source=SEGFAULTS)
+    report, text = info(site)
+    assert (report["ok"], report["backend"]) == (False, None)
+    assert "Segmentation fault) while loading the backend portable" in text
+
+
+def test_misspelt_forced_backend(site):
+    site.add_backend()
+    report, text = info(site, FUSEDOPT_BACKEND="protable")
+    assert report["backend"] is None
+    assert "unset FUSEDOPT_BACKEND" in text
+
+
+def test_check_fails_where_only_a_real_step_does(site):
+    site.add_backend()  # Loads, but has no kernels.
+    assert info(site)[0]["ok"]
+    assert check(site) == 1
+
+
+def test_step_that_changes_nothing_is_caught(monkeypatch):
+    monkeypatch.setattr(fusedopt.AdamW, "step", lambda self: None)
+    assert step_failure("cpu").startswith("the result is off by 0.1")
+
+
+def test_check_passes_on_this_machine():
+    command = [sys.executable, "-m", "fusedopt.info", "--check", "--json"]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout + process.stderr
+    steps = [device["step"] for device in json.loads(process.stdout)["devices"]]
+    assert steps == ["passed"] * (1 + torch.cuda.device_count())
