@@ -3,21 +3,11 @@
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.optim.optimizer import Optimizer
 
-import fusedopt
-
 from .steps import BETAS, EPS, LR, STEPS, WEIGHT_DECAY, Step
-
-_HYPERPARAMETERS: dict[str, Any] = {
-    "lr": LR,
-    "betas": BETAS,
-    "eps": EPS,
-    "weight_decay": WEIGHT_DECAY,
-}
 
 
 @dataclass(frozen=True)
@@ -48,45 +38,39 @@ class Contender:
         return clip_and_step
 
 
-def _fusedopt(params: list[torch.Tensor], step: Step) -> Optimizer:
-    optimizer: Optimizer = (fusedopt.LAMB if step.lamb else fusedopt.AdamW)(
-        params,
-        max_grad_norm=step.max_grad_norm,
-        master_weights=step.master_weights,
-        **_HYPERPARAMETERS,
+def _construct(module: str, name: str, params: list[torch.Tensor], **options: object) -> Optimizer:
+    kind = getattr(importlib.import_module(module), name)
+    optimizer: Optimizer = kind(
+        params, lr=LR, betas=BETAS, eps=EPS, weight_decay=WEIGHT_DECAY, **options
     )
     return optimizer
 
 
+def _fusedopt(params: list[torch.Tensor], step: Step) -> Optimizer:
+    options = {"max_grad_norm": step.max_grad_norm, "master_weights": step.master_weights}
+    return _construct("fusedopt", "LAMB" if step.lamb else "AdamW", params, **options)
+
+
 def _torch(params: list[torch.Tensor], step: Step) -> Optimizer:
-    return torch.optim.AdamW(params, **_HYPERPARAMETERS)
+    return _construct("torch.optim", "AdamW", params)
 
 
 def _torch_fused(params: list[torch.Tensor], step: Step) -> Optimizer:
-    return torch.optim.AdamW(params, fused=True, **_HYPERPARAMETERS)
+    return _construct("torch.optim", "AdamW", params, fused=True)
 
 
 def _deepspeed(params: list[torch.Tensor], step: Step) -> Optimizer:
-    adam = importlib.import_module("deepspeed.ops.adam")
-    optimizer: Optimizer
     if step.lamb:
-        lamb = importlib.import_module("deepspeed.ops.lamb")
-        optimizer = lamb.FusedLamb(params, **_HYPERPARAMETERS)
-    elif params[0].is_cuda:
-        optimizer = adam.FusedAdam(params, **_HYPERPARAMETERS)
-    else:
-        optimizer = adam.DeepSpeedCPUAdam(params, fp32_optimizer_states=False, **_HYPERPARAMETERS)
-    return optimizer
+        return _construct("deepspeed.ops.lamb", "FusedLamb", params)
+    if params[0].is_cuda:
+        return _construct("deepspeed.ops.adam", "FusedAdam", params)
+    return _construct("deepspeed.ops.adam", "DeepSpeedCPUAdam", params, fp32_optimizer_states=False)
 
 
 def _apex(params: list[torch.Tensor], step: Step) -> Optimizer:
-    apex = importlib.import_module("apex.optimizers")
-    optimizer: Optimizer
     if step.lamb:
-        optimizer = apex.FusedLAMB(params, max_grad_norm=step.max_grad_norm, **_HYPERPARAMETERS)
-    else:
-        optimizer = apex.FusedAdam(params, **_HYPERPARAMETERS)
-    return optimizer
+        return _construct("apex.optimizers", "FusedLAMB", params, max_grad_norm=step.max_grad_norm)
+    return _construct("apex.optimizers", "FusedAdam", params)
 
 
 def _everywhere(*steps: str) -> dict[str, tuple[str, ...]]:
