@@ -39,8 +39,9 @@ class Block(nn.Module):
         query, key, value = projected.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
-        x = x + self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh"))
-        return x
+        hidden = functional.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh")
+        output: Tensor = x + self.mlp_out(hidden)
+        return output
 
 
 class GPT(nn.Module):

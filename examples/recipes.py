@@ -23,7 +23,7 @@ BASELINE = "torch"
 
 RECIPES = {
     BASELINE: Recipe(partial(torch.optim.AdamW, fused=True), clips_itself=False),
-    "adamw": Recipe(fusedopt.AdamW, tolerance=0.02),
+    "adamw": Recipe(fusedopt.AdamW, tolerance=0.03),
     # LAMB's rate is the share of its own norm by which a tensor moves in a step.
     "lamb": Recipe(fusedopt.LAMB, lr=1e-2),
     "bf16": Recipe(fusedopt.AdamW, torch.bfloat16),

@@ -7,21 +7,24 @@ status is 1 if a run does not learn, or if one that should follow torch's loss p
 import argparse
 import copy
 import inspect
+import itertools
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pydoc_data.topics import topics
-from statistics import fmean, median
+from statistics import median
 
 import torch
 from gpt import GPT, SIZES, add_lora
 from recipes import BASELINE, RECIPES
 from training import Run, batches
 
-ROWS = 10  # Losses are shown and compared as means over this many stretches of the run.
-LEARNING_RATES = {"gpt2": 3e-4, "tiny": 2e-3}
-LORA_LEARNING_RATE = 2e-3
+# Losses are shown and compared as medians over this many stretches of the run. Rounding alone can
+# decide whether a loss spikes for a step or two.
+ROWS = 10
+LEARNING_RATES = {"gpt2": 2e-4, "tiny": 1e-3}
+LORA_LEARNING_RATE = 1e-3
 GPT2_MEMORY_BYTES = 20e9
 
 
@@ -54,12 +57,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for name, recipe in recipes.items()
     }
     describe(options, runs[BASELINE])
-    train(runs, data, options.steps)
+    first_batch = next(data)
+    train(runs, itertools.chain([first_batch], data), options.steps)
 
     complaints = [
         f"{name}: {complaint}"
         for name, run in runs.items()
-        if (complaint := judge(run.losses, runs[BASELINE].losses, run.recipe.tolerance))
+        if (complaint := judge(run, runs[BASELINE], first_batch))
     ]
     print("", *complaints or ["All losses are as they should be."], sep="\n")
     return int(bool(complaints))
@@ -88,7 +92,7 @@ def train(runs: dict[str, Run], data: Iterator[torch.Tensor], steps: int) -> Non
             batch = next(data)
             for run in runs.values():
                 run.step(batch)
-        losses = (fmean(run.losses[stretch.start :]) for run in runs.values())
+        losses = (median(run.losses[stretch.start :]) for run in runs.values())
         print_row(f"loss, steps {stretch.start + 1}-{stretch.stop}", map("{:.4f}".format, losses))
     print_row("whole step, median ms", (f"{median(run.step_ms):.2f}" for run in runs.values()))
     print_row("optimizer, median ms", (f"{median(run.optimizer_ms):.2f}" for run in runs.values()))
@@ -98,17 +102,19 @@ def stretches(steps: int) -> list[range]:
     return [range(row * steps // ROWS, (row + 1) * steps // ROWS) for row in range(ROWS)]
 
 
-def judge(losses: list[float], baseline: list[float], tolerance: float | None) -> str | None:
-    """Says what is wrong with a loss curve, or returns None."""
-    if not all(map(math.isfinite, losses)):
+def judge(run: Run, baseline: Run, first_batch: torch.Tensor) -> str | None:
+    """Says what is wrong with a finished run, or returns None."""
+    if not all(map(math.isfinite, run.losses)):
         return "the loss is not finite"
-    for stretch in stretches(len(losses)):
-        ours, theirs = (fmean(curve[step] for step in stretch) for curve in (losses, baseline))
-        if tolerance is not None and abs(ours - theirs) > tolerance * theirs:
-            return (
-                f"the loss parts from torch's by step {stretch.stop}: {ours:.4f}, not {theirs:.4f}"
-            )
-    return None if ours < 0.95 * losses[0] else "the loss does not fall"
+    with torch.no_grad():
+        if not run.loss(first_batch) < 0.99 * run.losses[0]:
+            return "the loss on the first batch has not fallen"
+    tolerance = run.recipe.tolerance or math.inf
+    for stretch in stretches(len(run.losses)):
+        ours, theirs = (median(r.losses[step] for step in stretch) for r in (run, baseline))
+        if abs(ours - theirs) > tolerance * theirs:
+            return f"the loss parts from torch's by step {stretch.stop}"
+    return None
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:

@@ -47,17 +47,21 @@ class Run:
             options["max_grad_norm"] = max_grad_norm
         self.optimizer = recipe.optimizer([group for group in groups if group["params"]], **options)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(
-            self.optimizer, lambda step: _warm_up_and_decay(step / steps, 1 / steps)
+            self.optimizer, lambda step: _warm_up_and_decay(step, steps)
         )
 
         self.losses: list[float] = []
         self.step_ms: list[float] = []
         self.optimizer_ms: list[float] = []
 
+    def loss(self, batch: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16) if self.autocast else nullcontext():
+            loss: Tensor = self.model(batch)
+        return loss
+
     def step(self, batch: Tensor) -> None:
         start = time.perf_counter()
-        with torch.autocast(self.device.type, torch.bfloat16) if self.autocast else nullcontext():
-            loss = self.model(batch)
+        loss = self.loss(batch)
         loss.backward()
         read_optimizer_ms = _timed(self._update, self.device)
         self.schedule.step()
@@ -72,9 +76,9 @@ class Run:
         self.optimizer.step()
 
 
-def _warm_up_and_decay(progress: float, one_step: float) -> float:
-    warm_up = min(1.0, (progress + one_step) / 0.1)
-    return warm_up * (0.55 + 0.45 * math.cos(math.pi * progress))
+def _warm_up_and_decay(step: int, steps: int) -> float:
+    warm_up = min(1.0, (step + 1) / (0.1 * steps))
+    return warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
 def _timed(call: Callable[[], None], device: torch.device) -> Callable[[], float]:
