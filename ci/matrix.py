@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -11,6 +12,8 @@ from ci import FactoryError, schema
 from ci.document import Document
 
 PROJECT = "fusedopt"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -114,11 +117,15 @@ class Matrix:
     def find(self, name: str) -> Distribution:
         """Looks a distribution up by its full name or by its label."""
         known = {each.label: each for each in (self.base, *self.pairs)}
-        label = canonicalize_name(name).removeprefix(f"{PROJECT}-")
-        if label not in known:
-            hint = schema.suggest(label, list(known))
-            raise FactoryError(f"{self.document.path.name} has no pair '{name}'; {hint}")
-        return known[label]
+        return self._look_up("pair", name, known)
+
+    def default_pair(self, minor: str) -> Distribution:
+        """The pair for the build that `pip install torch==MINOR.*` gives."""
+        return next(
+            pair
+            for pair in self.pairs
+            if pair.torch and pair.torch.minor == minor and pair.torch.is_default
+        )
 
     def select(self, names: Sequence[str] = (), pythons: Sequence[str] = ()) -> list[Target]:
         """The wheels of the named pairs, or of all, after the `fusedopt` wheels that they need."""
@@ -138,6 +145,18 @@ class Matrix:
                 raise _no_such_python(" or ".join(names) or "the matrix", python, chosen)
         needed = [Target(self.base, python) for python in _ascending(t.python for t in targets)]
         return list(dict.fromkeys(needed + targets))
+
+    def select_exactly(self, labels: Sequence[str]) -> list[Target]:
+        known = {target.label: target for target in self.select()}
+        return [self._look_up("wheel", label, known) for label in dict.fromkeys(labels)]
+
+    def _look_up(self, kind: str, name: str, known: dict[str, T]) -> T:
+        spelling = canonicalize_name(name)
+        label = spelling if spelling in known else spelling.removeprefix(f"{PROJECT}-")
+        if label not in known:
+            hint = schema.suggest(label, list(known))
+            raise FactoryError(f"{self.document.path.name} has no {kind} '{name}'; {hint}")
+        return known[label]
 
 
 def load(path: Path) -> Matrix:

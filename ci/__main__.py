@@ -1,0 +1,119 @@
+"""The factory's command line."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ci import ROOT, FactoryError, commands, matrix
+from ci.engine import ENGINES
+from ci.images import POLICIES
+
+Command = Callable[[matrix.Matrix, argparse.Namespace], None]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        options.command(matrix.load(options.matrix), options)
+    except (FactoryError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted; what was finished is in the cache for the next run", file=sys.stderr)
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ci/factory", description="fusedopt's wheel factory.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(command: Command, *groups: Callable[[argparse.ArgumentParser], None]) -> None:
+        summary = command.__doc__
+        subparser = subparsers.add_parser(command.__name__, help=summary, description=summary)
+        subparser.set_defaults(command=command)
+        for group in groups:
+            group(subparser)
+        subparser.add_argument(
+            "--matrix", type=Path, default=ROOT / "matrix.yaml", help="default: matrix.yaml"
+        )
+
+    add(commands.build, _selection, _build_options, _engine, _wheelhouse)
+    add(commands.step, _selection, _step_options, _engine, _wheelhouse)
+    add(commands.audit, _selection, _wheelhouse)
+    add(commands.index, _index_options, _wheelhouse)
+    add(commands.generate)
+    add(commands.jobs, _jobs_options)
+    add(commands.upload, _wheelhouse)
+    add(commands.lint)
+    return parser
+
+
+def _selection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("pairs", nargs="*", metavar="PAIR", help="cu118-torch21, or fusedopt")
+    parser.add_argument(
+        "--python", action="append", default=[], metavar="X.Y", help="may repeat; default: all"
+    )
+    parser.add_argument(
+        "--only", metavar="WHEELS", help="these and nothing else, as in cu118-torch21-cp311,..."
+    )
+
+
+def _build_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--list", action="store_true", help="show the matrix and stop")
+    parser.add_argument("--dry-run", action="store_true", help="show the work and stop")
+    parser.add_argument(
+        "--image",
+        choices=POLICIES,
+        default="auto",
+        help="default: PyPA's where it can be pulled, otherwise a local one",
+    )
+
+
+def _step_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--torch-index",
+        default="",
+        metavar="URL",
+        help="the folder above PyTorch's indexes cu118, cu126 and so on; without it, "
+        "each release's default build stands in for its others",
+    )
+    parser.add_argument(
+        "--strict", action="store_true", help="fail where a stand-in cannot run a linked backend"
+    )
+
+
+def _index_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--site", type=Path, default=ROOT / "site", help="default: site/")
+    parser.add_argument(
+        "--releases",
+        type=Path,
+        metavar="JSON",
+        help="link to the assets in GitHub's listing of releases, in place of the wheelhouse",
+    )
+
+
+def _jobs_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tag", help="plan this release's full matrix, not the smoke set")
+
+
+def _engine(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--engine",
+        choices=ENGINES,
+        help="default: FUSEDOPT_ENGINE, or else the first of these that works",
+    )
+
+
+def _wheelhouse(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--wheelhouse", type=Path, default=ROOT / "wheelhouse", help="default: wheelhouse/"
+    )
+
+
+if __name__ == "__main__":
+    # A cancelled job then cleans up its scratch folders as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(main())

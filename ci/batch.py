@@ -1,0 +1,30 @@
+"""Runs one job for each wheel, going on past those that fail."""
+
+import textwrap
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ci import FactoryError
+from ci.log import Log
+from ci.matrix import Target
+
+
+def run(targets: Sequence[Target], logs: Path, job: Callable[[Log, Target], str]) -> None:
+    """Prints what each job returns, and raises at the end if any failed."""
+    failures = []
+    for number, target in enumerate(targets, start=1):
+        print(f"[{number}/{len(targets)}] {target.label}", flush=True)
+        log = Log(logs / f"{target.label}.log")
+        started = time.monotonic()
+        try:
+            outcome = job(log, target)
+        except (FactoryError, OSError) as error:
+            log.write(f"== failed: {error}")
+            print(textwrap.indent(f"FAILED: {error}", "    "), flush=True)
+            failures.append(f"  {target.label}: see {log.path}")
+        else:
+            log.progress(f"ok in {time.monotonic() - started:.0f} s: {outcome}")
+    print(f"wheels: {len(targets) - len(failures)} passed, {len(failures)} failed", flush=True)
+    if failures:
+        raise FactoryError("\n".join(["these wheels failed:", *failures]))
