@@ -1,0 +1,42 @@
+# The kernel layer: csrc/core, csrc/cpu and csrc/cuda. It sees neither torch's headers nor Python's,
+# so one build serves every wheel of a toolkit.
+
+include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
+set(kernels_compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+
+# The rules say where to fuse a multiply and an add; see core/pack.h.
+set(arithmetic_flags -ffp-contract=off -fno-math-errno)
+
+add_library(fusedopt_kernels STATIC csrc/core/plan.cpp csrc/cpu/dispatch.cpp csrc/cpu/executor.cpp
+                                    csrc/cpu/thread_pool.cpp)
+target_compile_options(fusedopt_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${arithmetic_flags}>")
+
+function(add_instruction_set name)
+  add_library(kernels_${name} OBJECT csrc/cpu/kernels.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE FUSEDOPT_TARGET=on_${name})
+  target_compile_options(kernels_${name} PRIVATE ${arithmetic_flags} ${ARGN})
+  target_sources(fusedopt_kernels PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+target_link_libraries(fusedopt_kernels INTERFACE ${static_cudart} pthread dl rt)
+if(kernels_cuda)
+  target_sources(fusedopt_kernels PRIVATE csrc/cuda/device.cpp csrc/cuda/executor.cu
+                                          csrc/cuda/staging.cpp)
+  target_include_directories(fusedopt_kernels SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(fusedopt_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+else()
+  target_sources(fusedopt_kernels PRIVATE csrc/cuda/absent.cpp)
+endif()
+
+if(FUSEDOPT_KERNELS_ONLY)
+  configure_file(${CMAKE_CURRENT_LIST_DIR}/prebuilt_kernels.cmake.in fusedopt_kernels.cmake @ONLY)
+  install(TARGETS fusedopt_kernels DESTINATION lib)
+  install(FILES ${PROJECT_BINARY_DIR}/fusedopt_kernels.cmake ${static_cudart} DESTINATION lib)
+endif()

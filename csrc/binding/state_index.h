@@ -1,0 +1,40 @@
+// Finds each parameter's entry in optimizer.state without hashing it: Tensor.__hash__ is written in
+// Python, and would cost as much as all the rest of reading a parameter.
+#pragma once
+
+#include <Python.h>
+
+#include <unordered_map>
+
+namespace fusedopt {
+
+class StateIndex {
+ public:
+  PyObject* dict() const { return dict_; }
+
+  void reset(PyObject* dict) {
+    dict_ = dict;
+    position_ = 0;
+    unordered_.clear();
+  }
+
+  // Returns a borrowed reference, or null.
+  PyObject* find(PyObject* param) {
+    PyObject *key, *value;
+    if (unordered_.empty()) {
+      // State is made in the order of the parameters, so the next entry is nearly always the one.
+      if (PyDict_Next(dict_, &position_, &key, &value) && key == param) return value;
+      unordered_.reserve(PyDict_Size(dict_));
+      for (Py_ssize_t i = 0; PyDict_Next(dict_, &i, &key, &value);) unordered_[key] = value;
+    }
+    const auto found = unordered_.find(param);
+    return found == unordered_.end() ? nullptr : found->second;
+  }
+
+ private:
+  PyObject* dict_ = nullptr;
+  Py_ssize_t position_ = 0;
+  std::unordered_map<PyObject*, PyObject*> unordered_;
+};
+
+}  // namespace fusedopt

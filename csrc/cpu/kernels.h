@@ -1,0 +1,37 @@
+// The CPU kernels. kernels.cpp is compiled once per instruction set.
+#pragma once
+
+#include <cstdint>
+
+#include "core/coefficients.h"
+#include "core/table.h"
+
+namespace fusedopt::cpu {
+
+// A run of one row's elements.
+struct Tile {
+  const Row& row;
+  const Dim* dims;
+  AnyCoefficients& coefficients;
+  int64_t begin, end;
+};
+
+// For one rule and variant. An element-wise rule has `update`; a layer-wise one has the rest.
+struct BatchKernels {
+  void (*update)(const Tile&);
+  Squares<double> (*measure)(const Tile&);
+  void (*settle)(const Table&, const Row&, AnyCoefficients&, Squares<double>, float* trust_ratios);
+  void (*apply)(const Tile&);
+};
+
+struct Kernels {
+  BatchKernels (*find)(const char* rule, uint8_t variant);
+  double (*grad_squares)(const Tile&, double inverse_scale);
+};
+
+extern const Kernels on_baseline_kernels, on_avx2_kernels, on_avx512_kernels;
+
+// Those of the best instruction set that this CPU has and FUSEDOPT_CPU_ISA allows.
+const Kernels& best_kernels();
+
+}  // namespace fusedopt::cpu

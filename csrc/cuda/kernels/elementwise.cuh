@@ -1,0 +1,42 @@
+// An element-wise rule, such as Adam, over every row of a batch.
+//
+// Each thread loads one pack of each array, computes, stores and ends. The hardware starts blocks
+// in order as others retire, which balances the load and keeps DRAM's accesses close together.
+#pragma once
+
+#include "core/passes.h"
+#include "cuda/launch.cuh"
+#include "cuda/tiles.cuh"
+
+#ifndef X_THREADS
+#define X_THREADS 256
+#endif
+#ifndef X_RUN
+#define X_RUN 4
+#endif
+
+namespace fusedopt::cuda {
+
+constexpr int kElementwiseThreads = X_THREADS;
+constexpr int kBlocksPerTile = kTileThreads / kElementwiseThreads;
+
+template <class Rule, class Variant>
+__global__ void __launch_bounds__(kElementwiseThreads, min_blocks<Variant>(kElementwiseThreads))
+    elementwise_kernel(Workspace workspace, Batch batch) {
+  constexpr int kRun = Variant::kWidestElement == 2 ? 8 : X_RUN;
+  await_earlier_kernels();
+  const bool skip = *workspace.skip;
+  Place place = locate(workspace.table, batch, blockIdx.x / kBlocksPerTile);
+  if (skip) return;
+  place.first += blockIdx.x % kBlocksPerTile * (kTileSize / kBlocksPerTile);
+  visit_elements<Variant, kElementwiseThreads, kRun>(workspace, place,
+                                                     [](const auto& at) { update_pass<Rule>(at); });
+}
+
+template <class Rule, class Variant>
+void launch_elementwise(const Launcher& launch, const Workspace& workspace, const Batch& batch) {
+  launch(elementwise_kernel<Rule, Variant>, batch.tile_count * kBlocksPerTile, kElementwiseThreads,
+         workspace, batch);
+}
+
+}  // namespace fusedopt::cuda

@@ -1,0 +1,24 @@
+// One thread per row advances its step count and derives its coefficients.
+#pragma once
+
+#include "core/coefficients.h"
+#include "cuda/launch.cuh"
+#include "cuda/workspace.h"
+
+namespace fusedopt::cuda {
+
+// For kernels with a thread per row. Small blocks spread their scattered loads and their float64
+// arithmetic over many multiprocessors.
+constexpr int kRowThreads = 32;
+
+__global__ void __launch_bounds__(kRowThreads)
+    prepare_kernel(Workspace workspace, uint32_t rows, Control control) {
+  await_earlier_kernels();
+  const uint32_t r = blockIdx.x * kRowThreads + threadIdx.x;
+  if (r >= rows) return;
+  const bool skip = prepare_row(workspace.table, r, control, workspace.coefficients[r]);
+  workspace.rendezvous[r] = {};
+  if (r == 0) *workspace.skip = skip;
+}
+
+}  // namespace fusedopt::cuda

@@ -1,0 +1,103 @@
+// A layer-wise rule, such as LAMB, for tensors of any size and for shards:
+//
+//   measure  advances the moments and writes each tile's sums of squares    24 bytes per float32
+//   sum      adds each row's tiles
+//            (shards add their sums to the other ranks' here)
+//   settle   folds each row's trust ratio into its step size
+//   apply    moves the weights                                              16 bytes per float32
+#pragma once
+
+#include "core/passes.h"
+#include "cuda/kernels/prepare.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/reduce.cuh"
+
+namespace fusedopt::cuda {
+
+constexpr int kSumThreads = 1024;
+
+template <class Real>
+FUSEDOPT_INLINE Squares<Real> squares_of(const Measured<Real>& measured) {
+  return {sum_of_squares(measured.weights), sum_of_squares(measured.direction)};
+}
+
+FUSEDOPT_INLINE Squares<double>& squares_of_row(const Workspace& workspace, uint32_t r,
+                                                Squares<double>* shard_squares) {
+  return shard_squares ? shard_squares[workspace.table.rows[r].index] : workspace.row_squares[r];
+}
+
+template <class Rule, class Variant>
+__global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads))
+    measure_kernel(Workspace workspace, Batch batch) {
+  using Sums = Squares<typename Variant::Real>;
+  __shared__ Sums per_warp[kTileThreads / kWarpSize];
+  await_earlier_kernels();
+  const bool skip = *workspace.skip;
+  const Place place = locate(workspace.table, batch, blockIdx.x);
+  if (skip) return;
+  Sums sums;
+  visit_elements<Variant, kTileThreads, kSummingRun>(
+      workspace, place, [&](const auto& at) { sums = squares_of(measure_pass<Rule>(at)); });
+  sums = block_sum(sums, per_warp);
+  if (threadIdx.x == 0) static_cast<Sums*>(workspace.partial_sums)[blockIdx.x] = sums;
+}
+
+// A block per row.
+template <class Real>
+__global__ void __launch_bounds__(kSumThreads)
+    sum_kernel(Workspace workspace, Batch batch, Squares<double>* shard_squares) {
+  __shared__ Squares<double> per_warp[kSumThreads / kWarpSize];
+  await_earlier_kernels();
+  if (*workspace.skip) return;
+  const uint32_t r = batch.first_row + blockIdx.x;
+  const uint32_t first = workspace.table.first_tiles[r];
+  const uint32_t tiles = workspace.table.first_tiles[r + 1] - first;
+  const auto* partials = static_cast<const Squares<Real>*>(workspace.partial_sums);
+  const Squares<double> sums = block_sum(
+      gather_squares(partials + (first - batch.first_tile), tiles, kSumThreads), per_warp);
+  if (threadIdx.x == 0) squares_of_row(workspace, r, shard_squares) = sums;
+}
+
+// A thread per row.
+template <class Rule, class Real>
+__global__ void __launch_bounds__(kRowThreads)
+    settle_kernel(Workspace workspace, Batch batch, Squares<double>* shard_squares,
+                  float* trust_ratios) {
+  await_earlier_kernels();
+  const uint32_t position = blockIdx.x * kRowThreads + threadIdx.x;
+  if (position >= batch.row_count || *workspace.skip) return;
+  const uint32_t r = batch.first_row + position;
+  Real& lr = workspace.coefficients[r].as<Real>().lr;
+  lr = layer_rate<Rule>(workspace.table, workspace.table.rows[r], lr,
+                        squares_of_row(workspace, r, shard_squares), trust_ratios);
+}
+
+// From the last tile to the first, to start on what measure_kernel left in L2.
+template <class Rule, class Variant>
+__global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads))
+    apply_kernel(Workspace workspace, Batch batch) {
+  await_earlier_kernels();
+  const bool skip = *workspace.skip;
+  const Place place = locate(workspace.table, batch, batch.tile_count - 1 - blockIdx.x);
+  if (skip) return;
+  visit_elements<Variant, kTileThreads, kSummingRun>(workspace, place,
+                                                     [](const auto& at) { apply_pass<Rule>(at); });
+}
+
+template <class Rule, class Variant>
+void launch_first_pass(const Launcher& launch, const Workspace& workspace, const Batch& batch,
+                       Squares<double>* shard_squares) {
+  launch(measure_kernel<Rule, Variant>, batch.tile_count, kTileThreads, workspace, batch);
+  launch(sum_kernel<typename Variant::Real>, batch.row_count, kSumThreads, workspace, batch,
+         shard_squares);
+}
+
+template <class Rule, class Variant>
+void launch_second_pass(const Launcher& launch, const Workspace& workspace, const Batch& batch,
+                        Squares<double>* shard_squares, float* trust_ratios) {
+  launch(settle_kernel<Rule, typename Variant::Real>, blocks_for(batch.row_count, kRowThreads),
+         kRowThreads, workspace, batch, shard_squares, trust_ratios);
+  launch(apply_kernel<Rule, Variant>, batch.tile_count, kTileThreads, workspace, batch);
+}
+
+}  // namespace fusedopt::cuda

@@ -1,0 +1,144 @@
+// Pack for the GPU (see core/pack.h): the eight elements that one thread holds in registers.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "core/target.h"
+
+namespace fusedopt {
+inline namespace FUSEDOPT_TARGET {
+
+constexpr int kLanes = 8;
+
+template <class T>
+struct Pack {
+  T lanes[kLanes];
+
+  Pack() = default;
+  FUSEDOPT_INLINE explicit Pack(T value) : Pack(of([=](int) { return value; })) {}
+
+  template <class PerLane>
+  FUSEDOPT_INLINE static Pack of(PerLane per_lane) {
+    return of(per_lane, std::make_integer_sequence<int, kLanes>{});
+  }
+
+  template <class PerLane, int... kLane>
+  FUSEDOPT_INLINE static Pack of(PerLane per_lane, std::integer_sequence<int, kLane...>) {
+    Pack pack;
+    ((pack.lanes[kLane] = T(per_lane(kLane))), ...);
+    return pack;
+  }
+
+  FUSEDOPT_INLINE T operator[](int lane) const { return lanes[lane]; }
+  FUSEDOPT_INLINE void set(int lane, T value) { lanes[lane] = value; }
+
+#define FUSEDOPT_LANEWISE(Result, op)                                     \
+  FUSEDOPT_INLINE Pack<Result> operator op(const Pack& other) const {     \
+    return Pack<Result>::of([&](int i) { return lanes[i] op other[i]; }); \
+  }
+  FUSEDOPT_LANEWISE(T, +)
+  FUSEDOPT_LANEWISE(T, -)
+  FUSEDOPT_LANEWISE(T, *)
+  FUSEDOPT_LANEWISE(T, &)
+  FUSEDOPT_LANEWISE(T, |)
+  FUSEDOPT_LANEWISE(T, ^)
+  FUSEDOPT_LANEWISE(bool, ==)
+  FUSEDOPT_LANEWISE(bool, >)
+#undef FUSEDOPT_LANEWISE
+
+  FUSEDOPT_INLINE Pack operator<<(int bits) const {
+    return of([&](int i) { return lanes[i] << bits; });
+  }
+  FUSEDOPT_INLINE Pack operator>>(int bits) const {
+    return of([&](int i) { return lanes[i] >> bits; });
+  }
+};
+
+using Bits = Pack<uint32_t>;
+
+template <class T>
+FUSEDOPT_INLINE Pack<T> select(Pack<bool> mask, Pack<T> if_true, Pack<T> if_false) {
+  return Pack<T>::of([&](int i) { return mask[i] ? if_true[i] : if_false[i]; });
+}
+
+template <class To, class From>
+FUSEDOPT_INLINE Pack<To> convert(Pack<From> pack) {
+  return Pack<To>::of([&](int i) { return pack[i]; });
+}
+
+template <class To, class From>
+FUSEDOPT_INLINE Pack<To> bit_cast(Pack<From> pack) {
+  return Pack<To>::of([&](int i) {
+    To bits;
+    memcpy(&bits, &pack.lanes[i], sizeof(bits));
+    return bits;
+  });
+}
+
+template <class Real>
+FUSEDOPT_INLINE Pack<Real> mad(Pack<Real> a, Pack<Real> b, Pack<Real> c) {
+  return Pack<Real>::of([&](int i) { return fma(a[i], b[i], c[i]); });
+}
+
+// The float32 root and quotient are within two ulps over the whole range, subnormals included. The
+// correctly rounded ones each branch to a subroutine, which costs registers and stops the lanes
+// from being interleaved.
+FUSEDOPT_INLINE Pack<float> root(Pack<float> pack) {
+  return Pack<float>::of([&](int i) {
+    float result;
+    asm("sqrt.approx.f32 %0, %1;" : "=f"(result) : "f"(pack[i]));
+    return result;
+  });
+}
+
+FUSEDOPT_INLINE Pack<float> operator/(Pack<float> a, Pack<float> b) {
+  return Pack<float>::of([&](int i) {
+    float result;
+    asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(a[i]), "f"(b[i]));
+    return result;
+  });
+}
+
+FUSEDOPT_INLINE Pack<double> root(Pack<double> pack) {
+  return Pack<double>::of([&](int i) { return sqrt(pack[i]); });
+}
+
+FUSEDOPT_INLINE Pack<double> operator/(Pack<double> a, Pack<double> b) {
+  return Pack<double>::of([&](int i) { return a[i] / b[i]; });
+}
+
+FUSEDOPT_INLINE Pack<float> from_float16(Bits stored) {
+  return Pack<float>::of([&](int i) {
+    float result;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(uint16_t(stored[i])));
+    return result;
+  });
+}
+
+FUSEDOPT_INLINE Bits to_float16(Pack<float> value) {
+  return Bits::of([&](int i) {
+    uint16_t result;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(value[i]));
+    return result;
+  });
+}
+
+#if __CUDA_ARCH__ >= 800
+#define FUSEDOPT_HARDWARE_BFLOAT16
+FUSEDOPT_INLINE Bits to_bfloat16(Pack<float> value) {
+  Bits stored;
+#pragma unroll
+  for (int i = 0; i < kLanes; i += 2) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(value[i + 1]), "f"(value[i]));
+    stored.set(i, pair & 0xFFFF);
+    stored.set(i + 1, pair >> 16);
+  }
+  return stored;
+}
+#endif
+
+}  // namespace FUSEDOPT_TARGET
+}  // namespace fusedopt

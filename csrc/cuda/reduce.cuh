@@ -1,0 +1,64 @@
+// Sums in a fixed order. There is no floating-point atomic anywhere, so every run gives equal bits.
+#pragma once
+
+#include "core/table.h"
+#include "cuda/tiles.cuh"
+
+namespace fusedopt::cuda {
+
+template <class Real>
+FUSEDOPT_INLINE Squares<Real> operator+(Squares<Real> a, Squares<Real> b) {
+  return {a.weight + b.weight, a.direction + b.direction};
+}
+
+template <class Real>
+FUSEDOPT_INLINE Real sum_of_squares(Pack<Real> pack) {
+  Real sum = 0;
+#pragma unroll
+  for (int lane = 0; lane < kLanes; ++lane) sum = fma(pack[lane], pack[lane], sum);
+  return sum;
+}
+
+// Every lane gets the result.
+template <class Real>
+FUSEDOPT_INLINE Real warp_sum(Real value) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+template <class Real>
+FUSEDOPT_INLINE Squares<Real> warp_sum(Squares<Real> squares) {
+  return {warp_sum(squares.weight), warp_sum(squares.direction)};
+}
+
+FUSEDOPT_INLINE bool in_first_warp() { return threadIdx.x < kWarpSize; }
+
+// The first warp gets the result. The others run on at once, so `per_warp` must not be used again
+// until after another barrier.
+template <class T, int kWarps>
+FUSEDOPT_INLINE T block_sum(T value, T (&per_warp)[kWarps]) {
+  value = warp_sum(value);
+  if (threadIdx.x % kWarpSize == 0) per_warp[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  return in_first_warp() ? warp_sum(threadIdx.x < kWarps ? per_warp[threadIdx.x] : T{}) : T{};
+}
+
+// This thread's share, as one of `threads`, of sums that other blocks wrote. They are read from L2,
+// since L1 is not kept coherent.
+template <class Real>
+FUSEDOPT_INLINE Squares<double> gather_squares(const Squares<Real>* partials, uint32_t count,
+                                               uint32_t threads) {
+  using Pair = std::conditional_t<std::is_same_v<Real, float>, float2, double2>;
+  Squares<double> sum{};
+#pragma unroll 4
+  for (uint32_t i = threadIdx.x; i < count; i += threads) {
+    const Pair pair = __ldcg(reinterpret_cast<const Pair*>(partials + i));
+    sum = sum + Squares<double>{pair.x, pair.y};
+  }
+  return sum;
+}
+
+}  // namespace fusedopt::cuda

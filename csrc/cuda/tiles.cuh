@@ -1,0 +1,75 @@
+// How a block gets from a tile number to its elements.
+#pragma once
+
+#include <cstdint>
+
+#include "core/elements.h"
+#include "core/plan.h"
+#include "cuda/window.cuh"
+#include "cuda/workspace.h"
+
+namespace fusedopt::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+// Kernels that take sums use this run for every dtype, so that bf16 with master weights adds the
+// same numbers in the same order as float32.
+constexpr int kSummingRun = 4;
+constexpr int kTileThreads = kTileSize / kLanes;
+
+// Blocks per multiprocessor that a kernel must fit: 64 registers a thread, or 128 for the variants
+// that carry every dtype.
+template <class Variant>
+constexpr int min_blocks(int threads) {
+  return (Variant::kFixed ? 1024 : 512) / threads;
+}
+
+struct Place {
+  uint32_t row;
+  int64_t first;  // The tile's first element in that row.
+};
+
+// A 32-way search by the whole warp: two rounds of loads for a thousand rows, four for a million.
+// The last row that starts at or before the tile is never an empty one.
+FUSEDOPT_INLINE Place locate(const Table& table, uint32_t row, uint32_t rows, uint32_t tile) {
+  const uint32_t lane = threadIdx.x % kWarpSize;
+  while (rows > 1) {
+    const uint32_t stride = (rows + kWarpSize - 1) / kWarpSize;
+    const uint32_t probe = lane * stride;
+    const bool starts_before = probe < rows && table.first_tiles[row + probe] <= tile;
+    const uint32_t passed = (__popc(__ballot_sync(kAllLanes, starts_before)) - 1) * stride;
+    row += passed;
+    rows = min(stride, rows - passed);
+  }
+  return {row, int64_t{tile - table.first_tiles[row]} * kTileSize};
+}
+
+// For a tile counted from the start of its batch.
+FUSEDOPT_INLINE Place locate(const Table& table, const Batch& batch, uint32_t tile) {
+  return locate(table, batch.first_row, batch.row_count, batch.first_tile + tile);
+}
+
+template <class... Pointer>
+FUSEDOPT_INLINE bool all_aligned(Pointer... pointer) {
+  return (reinterpret_cast<uintptr_t>(pointer) | ...) % kVectorBytes == 0;
+}
+
+// Calls visit(Elements) for this thread's share of the span that starts at `place`.
+template <class Variant, int kThreads, int kRun, class Visitor>
+FUSEDOPT_INLINE void visit_elements(const Workspace& workspace, Place place, Visitor visit) {
+  using Whole = Window<kThreads, kRun, true>;
+  using Partial = Window<kThreads, kRun, false>;
+  const Row& row = workspace.table.rows[place.row];
+  const auto c = workspace.coefficients[place.row].as<typename Variant::Real>();
+  const int count = int(min(row.count - place.first, int64_t{Whole::kSpan}));
+  if constexpr (Variant::kFixed) {
+    if (count == Whole::kSpan &&
+        all_aligned(row.param, row.grad, row.exp_avg, row.exp_avg_sq, row.extra)) {
+      return visit(Elements<Variant, Whole>(row, nullptr, c, Whole{place.first, count}));
+    }
+  }
+  visit(Elements<Variant, Partial>(row, workspace.table.dims, c, Partial{place.first, count}));
+}
+
+}  // namespace fusedopt::cuda
