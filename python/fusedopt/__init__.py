@@ -1,0 +1,31 @@
+"""Fused Adam, AdamW and LAMB for PyTorch, compiled ahead of time.
+
+Names load on first use. So importing this package does not import torch, `fusedopt.info` works
+when torch is broken, and the DeepSpeed hook adds nothing to Python's start.
+"""
+
+TYPE_CHECKING = False  # Importing typing for it would cost more than all the rest.
+if TYPE_CHECKING:
+    from . import apex, deepspeed
+    from ._adam import Adam, AdamW
+    from ._lamb import LAMB
+    from ._loader import BackendError
+
+__version__ = "0.1.0"
+__all__ = ["LAMB", "Adam", "AdamW", "BackendError", "apex", "deepspeed"]
+
+_HOMES = {"Adam": "_adam", "AdamW": "_adam", "LAMB": "_lamb", "BackendError": "_loader"}
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = import_module(f".{_HOMES.get(name, name)}", __name__)
+    value = globals()[name] = getattr(module, name) if name in _HOMES else module
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

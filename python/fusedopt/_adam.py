@@ -1,0 +1,73 @@
+"""Adam and AdamW, as drop-ins for torch's. docs/api.md describes the arguments."""
+
+from typing import Any
+
+import torch
+
+from ._hyper import Scalar
+from ._launch import Rule
+from ._optimizer import FusedOptimizer, Params, options_among
+
+
+class Adam(FusedOptimizer, torch.optim.Adam):
+    """`torch.optim.Adam` in one fused kernel, with clipping, master weights and more."""
+
+    _rule = Rule("adam")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        max_grad_norm: float | None = None,
+        master_weights: bool = False,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        amp_scaling: bool | None = None,
+        state_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(params, options_among(locals()))
+
+
+class AdamW(FusedOptimizer, torch.optim.AdamW):
+    """`torch.optim.AdamW` in one fused kernel, with clipping, master weights and more."""
+
+    _rule = Rule("adam")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        master_weights: bool = False,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        amp_scaling: bool | None = None,
+        state_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(params, {**options_among(locals()), "decoupled_weight_decay": True})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True  # Even from a checkpoint of Adam, as in torch.

@@ -1,0 +1,115 @@
+"""Converts between an optimizer's state and checkpoints. docs/checkpoints.md has the format."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._errors import name_of
+from ._hyper import Storage
+from ._native import Entry, Group, State
+from ._state import StateError, conformed
+
+FORMAT_KEY = "fusedopt_format"
+FORMAT_VERSION = 1
+
+# How this process runs the step, which is no business of the process that saved the checkpoint.
+EXECUTION_FLAGS = ("foreach", "fused", "capturable", "differentiable", "amp_scaling")
+
+
+def with_steps_for_torch(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Moves counts to the CPU, where torch.optim wants them unless it is fused or capturable."""
+    state = checkpoint["state"]
+    by_device: dict[torch.device, list[int]] = defaultdict(list)
+    for group in checkpoint["param_groups"]:
+        if not (group.get("fused") or group.get("capturable")):
+            for key in group["params"]:
+                step = state.get(key, {}).get("step")
+                if isinstance(step, Tensor) and step.is_cuda:
+                    by_device[step.device].append(key)
+    for keys in by_device.values():
+        counts = torch.stack([state[key]["step"].reshape(()) for key in keys]).cpu()
+        for key, count in zip(keys, counts, strict=True):
+            state[key] = {**state[key], "step": count.clone()}
+    return checkpoint
+
+
+def merged_groups(groups: Sequence[Group], saved_groups: Sequence[Group]) -> list[Group]:
+    """The checkpoint's options over the optimizer's own, with the optimizer's parameters."""
+    ours, theirs = ([len(g["params"]) for g in each] for each in (groups, saved_groups))
+    if ours != theirs:
+        raise ValueError(
+            f"the checkpoint's groups have {theirs} parameters, but the optimizer's have {ours}"
+        )
+    merged = []
+    for group, saved in zip(groups, saved_groups, strict=True):
+        if saved.get(FORMAT_KEY, 0) > FORMAT_VERSION:
+            raise ValueError(
+                f"the checkpoint has format {saved[FORMAT_KEY]}, and this fusedopt reads up to "
+                f"{FORMAT_VERSION}; upgrade fusedopt"
+            )
+        kept = ("params", FORMAT_KEY, *EXECUTION_FLAGS)
+        options = {key: deepcopy(value) for key, value in saved.items() if key not in kept}
+        for key in ("lr", "betas"):
+            if key in options:
+                options[key] = _placed_like(group[key], options[key])
+        merged.append({**group, **options})
+    return merged
+
+
+def _placed_like(live: Any, saved: Any) -> Any:
+    """An option that the user made a tensor stays one, on its device, as a graph needs it to."""
+    if isinstance(live, tuple | list) and isinstance(saved, tuple | list):
+        return tuple(map(_placed_like, live, saved)) if len(live) == len(saved) else saved
+    if isinstance(live, Tensor):
+        dtype = saved.dtype if isinstance(saved, Tensor) else live.dtype
+        return torch.as_tensor(saved, dtype=dtype, device=live.device)
+    return saved
+
+
+def restored_state(
+    groups: Sequence[Group], checkpoint: dict[str, Any], storage_of: Callable[[Group], Storage]
+) -> State:
+    """A copy of the checkpoint's state, on the parameters' devices and in no narrower a dtype."""
+    unclaimed = dict(checkpoint["state"])
+    state: dict[Any, Entry] = defaultdict(dict)
+    index = 0
+    for group, saved in zip(groups, checkpoint["param_groups"], strict=True):
+        storage = storage_of(group)
+        entries = _with_own_counts(saved, [unclaimed.pop(key, {}) for key in saved["params"]])
+        if storage.own_step:
+            group.pop("step", None)
+        elif any(entries):
+            group["step"] = max(int(entry.pop("step", 0)) for entry in entries)
+        for param, entry in zip(group["params"], entries, strict=True):
+            try:
+                if entry and "exp_avg" not in entry:
+                    raise StateError(f"its state has {', '.join(map(str, entry))} but no exp_avg")
+                if entry:
+                    state[param] = conformed(param, entry, storage, copy=True)
+            except StateError as error:
+                raise ValueError(
+                    f"the checkpoint does not fit {name_of(groups, index)}: {error}"
+                ) from None
+            index += 1
+    state.update(unclaimed)  # As in torch, state that belongs to no parameter is kept.
+    return state
+
+
+def _with_own_counts(saved_group: Group, entries: list[Entry]) -> list[Entry]:
+    """Copies of the entries, each with the count that the saving optimizer used for it.
+
+    Apex keeps one count in the group. DeepSpeed's FusedAdam keeps an int with each parameter, but
+    advances only the last one's.
+    """
+    ints = [entry["step"] for entry in entries if isinstance(entry.get("step"), int)]
+    shared = saved_group.get("step") or max(ints, default=None)
+    copies = [dict(entry) for entry in entries]
+    for entry in copies:
+        step = entry.get("step", 0)
+        if "exp_avg" in entry and shared is not None and isinstance(step, int) and step == 0:
+            entry["step"] = shared
+    return copies
