@@ -5,7 +5,8 @@ divided by the bandwidth of a plain copy in the same run. A time is the wall tim
 step() in eager mode: eight steps between two synchronizations, median of five, after three
 warm-up steps, of which the last is checked against float64. On a GPU, "host ms" is the time until
 one call on an idle device returns, and "extra MB" is the peak of torch's allocator beyond the
-parameters, gradients and state. Exits with 1 if fusedopt fails on any case.
+parameters, gradients and state. On a CPU a step can beat the floor, because a copy also fetches
+the memory that it overwrites. Exits with 1 if fusedopt fails on any case.
 """
 
 import argparse
