@@ -8,7 +8,7 @@ toolkits:
     gcc: "11.4"
     driver: "450.80.02"
     archs: [sm_61, sm_70, sm_75, sm_80, sm_86, sm_89, sm_90]
-    ptx: [compute_90]
+    ptx: [compute_61, compute_90]
   "12.1":
     source: conda-forge
     gcc: "11.4"
@@ -32,25 +32,25 @@ toolkits:
     gcc: "11.4"
     driver: "525.60.13"
     archs: [sm_61, sm_70, sm_75, sm_80, sm_86, sm_89, sm_90, sm_100, sm_120]
-    ptx: [compute_120]
+    ptx: [compute_90]
   "12.9":
     source: conda-forge
     gcc: "11.4"
     driver: "525.60.13"
     archs: [sm_61, sm_70, sm_75, sm_80, sm_86, sm_89, sm_90, sm_100, sm_120]
-    ptx: [compute_120]
+    ptx: [compute_90]
   "13.0":
     source: conda-forge
     gcc: "11.4"
     driver: "580.65.06"
     archs: [sm_75, sm_80, sm_86, sm_89, sm_90, sm_100, sm_120]
-    ptx: [compute_120]
+    ptx: [compute_90]
   "13.2":
     source: conda-forge
     gcc: "11.4"
     driver: "580.65.06"
     archs: [sm_75, sm_80, sm_86, sm_89, sm_90, sm_100, sm_120]
-    ptx: [compute_120]
+    ptx: [compute_90]
 
 # The `fusedopt` wheel. It is built for every Python that a pair uses.
 base: {cuda: "12.9", glibc: "2.17"}

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 from dataclasses import dataclass
 from importlib import metadata
@@ -51,7 +52,9 @@ class Builder:
         )
 
         def fill(folder: Path) -> None:
-            equipped = container.mounting(self._provision(shop, target))
+            mounts = {**container.mounts, **self._provision(shop, target)}
+            objects = shop.cache.entry("ccache", None, lambda _: None)
+            equipped = Container(container.image, mounts, {project.CCACHE: objects})
             _run_cibuildwheel(shop, equipped, files, target, folder)
 
         (wheel,) = shop.cache.entry(f"wheel-{target.label}", recipe, fill).glob("*.whl")
@@ -80,4 +83,5 @@ def _run_cibuildwheel(
     options = [f"--only={target.python_tag}-manylinux_x86_64", f"--output-dir={output}"]
     with shop.cache.scratch() as folder:
         files.write(folder)
-        shop.log.run(sys.executable, "-m", "cibuildwheel", *options, env=env, cwd=folder)
+        command = [sys.executable, "-m", "cibuildwheel", *options]
+        shop.log.run(*command, env=env, cwd=folder, stop_with=signal.SIGINT)

@@ -16,9 +16,17 @@ _SYSTEM = {"__glibc": "2.17", "__linux": "3.10", "__unix": "0"}
 
 
 def environment(
-    cache: Cache, log: Log, name: str, *specs: str, mounted_at: str | None = None
+    cache: Cache,
+    log: Log,
+    name: str,
+    *specs: str,
+    mounted_at: str | None = None,
+    without: str | None = None,
 ) -> Path:
-    """Returns a folder that holds `specs`. Paths in its files lead to `mounted_at`, if given."""
+    """Returns a folder that holds `specs`, less the files that match the pattern `without`.
+
+    Paths in its files lead to `mounted_at`, if that is given.
+    """
 
     def fill(folder: Path) -> None:
         log.progress(f"installing {name} from conda-forge")
@@ -26,8 +34,10 @@ def environment(
             asyncio.run(_install(cache.root / "conda", log, specs, folder, mounted_at))
         except (GatewayError, InstallerError, SolverError) as error:
             raise FactoryError(f"cannot install {' '.join(specs)}: {error}") from None
+        for path in folder.glob(without) if without else []:
+            path.unlink()
 
-    return cache.entry(name, (specs, mounted_at), fill)
+    return cache.entry(name, (specs, mounted_at, without), fill)
 
 
 async def _install(
@@ -52,7 +62,6 @@ async def _install(
         folder,
         cache_dir=downloads / "packages",
         alternative_target_prefix=mounted_at,
-        # gcc's link script would make it write its own folder into every RPATH.
         execute_link_scripts=False,
         show_progress=False,
     )

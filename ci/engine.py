@@ -22,9 +22,7 @@ Mounts = Mapping[str, Path]  # a path in the container, and the folder that appe
 class Container:
     image: str
     mounts: Mounts = field(default_factory=dict)
-
-    def mounting(self, mounts: Mounts) -> "Container":
-        return Container(self.image, {**self.mounts, **mounts})
+    writable_mounts: Mounts = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -43,13 +41,13 @@ class Engine:
         return _succeeds(self.name, "image", "inspect", image)
 
     def _options(self, container: Container) -> list[str]:
-        # With no network and read-only mounts, a container can use only what was provisioned.
-        # SELinux would deny it those mounts unless they were relabelled.
+        # With no network, a container can use only what was provisioned and mounted.
+        # SELinux would deny it the mounts unless they were relabelled.
         options = ["--init", "--network=none", "--security-opt=label=disable"]
         if self.name == "podman":
             options += _modest_limits()
-        for inside, outside in container.mounts.items():
-            options.append(f"--volume={outside}:{inside}:ro")
+        for mode, mounts in (("ro", container.mounts), ("rw", container.writable_mounts)):
+            options += [f"--volume={outside}:{inside}:{mode}" for inside, outside in mounts.items()]
         return options
 
 

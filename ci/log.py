@@ -1,6 +1,7 @@
 """Runs commands with their output in a file, and shows only the progress on the terminal."""
 
 import shlex
+import signal
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,12 +32,13 @@ class Log:
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
         stdout: IO[bytes] | None = None,
+        stop_with: signal.Signals = signal.SIGTERM,
     ) -> None:
         words = [str(word) for word in command]
         self.write(f"$ {shlex.join(words)}")
         with self.path.open("a+b") as file:
             start = file.tell()
-            status = subprocess.call(
+            process = subprocess.Popen(
                 words,
                 env=env,
                 cwd=cwd,
@@ -44,6 +46,13 @@ class Log:
                 stdout=stdout or file,
                 stderr=file,
             )
+            try:
+                status = process.wait()
+            except KeyboardInterrupt:
+                # A client that is killed outright leaves its container compiling.
+                process.send_signal(stop_with)
+                process.wait()
+                raise
             if status != 0:
                 file.seek(start)
                 tail = file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]

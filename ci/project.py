@@ -12,6 +12,7 @@ from ci import toolchains
 from ci.matrix import PROJECT, Distribution, Target
 from ci.sources import BASE, PAIR, Sources
 
+CCACHE = "/opt/fusedopt/ccache"
 KERNELS = "/opt/fusedopt/kernels"
 TORCH = "/opt/fusedopt/torch"
 
@@ -55,6 +56,7 @@ def generate(sources: Sources, target: Target) -> Sources:
 
     # This drops the settings that a source build reads from the environment.
     build["cmake"]["define"] = defines
+    build["build-dir"] = "/tmp/build"  # a random one would defeat ccache
     pyproject = {
         "build-system": original["build-system"],
         "project": metadata,
@@ -69,6 +71,11 @@ def _cibuildwheel_options(target: Target) -> dict[str, Any]:
         "build-frontend": {"name": "build", "args": ["--no-isolation"]},
         "environment": {
             "CXX": toolchains.CXX,
+            # Only one file of the binding includes torch, so pairs share the others' objects.
+            "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
+            "CCACHE_DIR": CCACHE,
+            "CCACHE_COMPILERCHECK": "%compiler% --version",
+            "CCACHE_UMASK": "000",  # Docker writes as root, and the user must be able to delete
             "PATH": f"{toolchains.TOOLS}/bin:$PATH",
             "PYTHONPATH": toolchains.PYTHON_TOOLS,
             "SOURCE_DATE_EPOCH": _SOURCE_DATE_EPOCH,

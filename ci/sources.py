@@ -7,7 +7,15 @@ from typing import Any
 
 from packaging.version import Version
 
-KERNELS = ("CMakeLists.txt", "cmake", "csrc/core", "csrc/cpu", "csrc/cuda")
+KERNELS = (
+    "CMakeLists.txt",
+    "cmake/cuda.cmake",
+    "cmake/kernels.cmake",
+    "cmake/prebuilt_kernels.cmake.in",
+    "csrc/core",
+    "csrc/cpu",
+    "csrc/cuda",
+)
 PAIR = ("CMakeLists.txt", "cmake", "csrc", "LICENSE")
 BASE = (*PAIR, "python", "README.md")
 

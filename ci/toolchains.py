@@ -8,6 +8,7 @@ import platform
 import sys
 import tarfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from ci import conda
@@ -24,7 +25,7 @@ PYTHON_TOOLS = "/opt/fusedopt/python-tools"
 CXX = f"{GCC}/bin/x86_64-conda-linux-gnu-g++"
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input")
-TOOL_PINS = ("cmake ==4.4.4", "ninja ==1.13.2", "patchelf ==0.19.2")
+TOOL_PINS = ("ccache ==4.14", "cmake ==4.4.4", "ninja ==1.13.2", "patchelf ==0.19.2")
 PYTHON_TOOL_PINS = Path(__file__).with_name("build-requirements.txt")
 
 _DEBIAN_SCRIPT = Path(__file__).with_name("debian_cuda.sh").read_text()
@@ -32,11 +33,13 @@ _DEBIAN_IMAGE = "debian:bookworm-slim"
 
 
 def host_tools(shop: Workshop, toolkit: Toolkit) -> Mounts:
-    """gcc, CMake, Ninja and patchelf. gcc's own sysroot keeps its output within glibc 2.17."""
+    """gcc and the native build tools. gcc's own sysroot keeps its output within glibc 2.17."""
+    install = partial(conda.environment, shop.cache, shop.log)
     gcc = (f"gxx_linux-64 {toolkit.gcc}.*", "sysroot_linux-64 2.17.*")
     return {
-        GCC: conda.environment(shop.cache, shop.log, f"gcc-{toolkit.gcc}", *gcc, mounted_at=GCC),
-        TOOLS: conda.environment(shop.cache, shop.log, "cmake", *TOOL_PINS, mounted_at=TOOLS),
+        # conda-forge's specs file would write gcc's own folder into every RPATH.
+        GCC: install(f"gcc-{toolkit.gcc}", *gcc, mounted_at=GCC, without="lib/gcc/*/*/specs"),
+        TOOLS: install("tools", *TOOL_PINS, mounted_at=TOOLS),
     }
 
 

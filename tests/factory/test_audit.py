@@ -17,7 +17,10 @@ PACKAGE = "fusedopt_cu118_torch21"
 LINKED = f"{PACKAGE}/_linked.cpython-311-x86_64-linux-gnu.so"
 PORTABLE = f"{PACKAGE}/_portable.cpython-311-x86_64-linux-gnu.so"
 TAGS = ["cp311-cp311-manylinux_2_17_x86_64", "cp311-cp311-manylinux2014_x86_64"]
-CODE = " ".join(f"k.sm_{arch}.cubin" for arch in (61, 70, 75, 80, 86, 89, 90)) + " k.sm_90.ptx"
+CODE = (
+    " ".join(f"k.sm_{arch}.cubin" for arch in (61, 70, 75, 80, 86, 89, 90))
+    + " k.sm_61.ptx k.sm_90.ptx"
+)
 
 # c10::detail::torchCheckFail(const char*, const char*, unsigned, const std::string&)
 OLD_ABI_CALL = "_ZN3c106detail14torchCheckFailEPKcS2_jRKSs"
@@ -63,7 +66,7 @@ def good(compile_library, sources):
             "version": sources.version,
             "cuda": "11.8",
             "archs": ["sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90"],
-            "ptx": ["compute_90"],
+            "ptx": ["compute_61", "compute_90"],
             "torch": torch,
             "cxx11_abi": abi,
         }
@@ -108,7 +111,7 @@ def test_a_good_wheel_passes(findings):
             "cuobjdump lists is [70, 75, 80, 86, 89, 90]",
         ),
         ({"code": f"k.sm_52.cubin {CODE}"}, "cuobjdump lists is [52, 61,"),
-        ({"code": CODE.replace("k.sm_90.ptx", "")}, "the PTX that cuobjdump lists is []"),
+        ({"code": CODE.replace("k.sm_90.ptx", "")}, "the PTX that cuobjdump lists is [61]"),
         ({"needs": "libm.so.6", "version": "GLIBC_2.27"}, "needs GLIBC_2.27, which a system"),
         ({"needs": "libm.so.6", "version": "GLIBC_ABI_DT_RELR"}, "needs GLIBC_ABI_DT_RELR"),
         ({"needs": "libgcc_s.so.1", "version": "GCC_12.0.0"}, "needs GCC_12.0.0"),

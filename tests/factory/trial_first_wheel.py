@@ -32,7 +32,7 @@ def findings(wheel, first_wheel, shipped, sources, tmp_path):
 def test_cuobjdump_sees_the_real_archs(findings, first_wheel):
     found = findings(toolkit=replace(first_wheel.distribution.toolkit, archs=(61,), ptx=()))
     assert "cuobjdump lists is [61, 70, 75, 80, 86, 89, 90] and should be [61]" in found
-    assert "PTX that cuobjdump lists is [90] and should be []" in found
+    assert "PTX that cuobjdump lists is [61, 90] and should be []" in found
 
 
 def test_the_symbols_show_the_real_abi(findings, first_wheel):
