@@ -26,7 +26,7 @@ class Document:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise FactoryError(
                 f"{path}:{line}: not valid YAML: {error.problem}. "
-                "Check the brackets and quotes, and indent with spaces."
+                "Check the brackets and quotes up to here, and look for tabs and no-break spaces."
             ) from None
         except yaml.YAMLError as error:
             raise FactoryError(f"{path} is not text; save it as UTF-8 ({error})") from None
