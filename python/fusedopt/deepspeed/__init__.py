@@ -1,0 +1,10 @@
+"""Makes DeepSpeed's optimizers run on fusedopt's kernels, so that DeepSpeed compiles nothing.
+
+`python -m fusedopt.deepspeed enable` does it for every process of an environment, and `enable()`
+for one process. Neither imports torch or DeepSpeed.
+"""
+
+from ._hook import enable
+from ._status import Status, status
+
+__all__ = ["Status", "enable", "status"]

@@ -1,0 +1,91 @@
+"""Waits for DeepSpeed's modules to be imported, and patches each as soon as it has run."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from ._switch import Switch, read_switch
+
+
+def enable() -> None:
+    """Has DeepSpeed use fusedopt's kernels in this process, for optimizers made from now on.
+
+    It can be called before or after `import deepspeed`, and more than once.
+    """
+    if is_active() or read_switch() is Switch.OFF:
+        return
+    sys.meta_path.insert(0, _Watcher())
+    for name, patch in _PATCHES.items():
+        if module := sys.modules.get(name):
+            patch(module)
+
+
+def is_active() -> bool:
+    return any(isinstance(finder, _Watcher) for finder in sys.meta_path)
+
+
+def _soften_probes(all_ops: ModuleType) -> None:
+    """Up to 0.19.4 the import asks every op if it could be built, and dies if nvcc is missing."""
+
+    def softened(probe: Callable[..., object]) -> Callable[..., object]:
+        def is_compatible(*args: object, **kwargs: object) -> object:
+            try:
+                return probe(*args, **kwargs)
+            except Exception:
+                return False
+
+        return is_compatible
+
+    # These instances are only ever probed. One that is asked to build still reports the cause.
+    for builder in getattr(all_ops, "ALL_OPS", {}).values():
+        builder.is_compatible = softened(builder.is_compatible)
+
+
+def _serve_ops(deepspeed: ModuleType) -> None:
+    from ._serving import serve_ops
+
+    serve_ops(deepspeed)
+
+
+_PATCHES: dict[str, Callable[[ModuleType], None]] = {
+    "deepspeed.ops.op_builder.all_ops": _soften_probes,
+    "deepspeed": _serve_ops,
+}
+
+
+class _Watcher(MetaPathFinder):
+    def __init__(self) -> None:
+        self._asking_the_others: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _PATCHES or name in self._asking_the_others or target is not None:
+            return None
+        self._asking_the_others.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._asking_the_others.remove(name)
+        # A namespace package, such as a folder of configs named deepspeed, has no code to patch.
+        if spec and spec.loader and spec.origin:
+            spec.loader = _PatchingLoader(spec.loader)
+        return spec
+
+
+class _PatchingLoader(Loader):
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _PATCHES[module.__name__](module)
