@@ -39,6 +39,13 @@ def test_cpu_choice_is_silent_and_leaves_the_driver_alone(site):
     assert (process.stdout, process.stderr) == (f"{LINKED}\n", "")
 
 
+def test_cpu_choice_asks_torch_nothing_that_would_spoil_a_fork(site):
+    site.add_backend()
+    with (site.packages / "torch.py").open("a") as torch:
+        torch.write("import os; _C._cuda_getArchFlags = cuda.device_count = os.abort")
+    assert load(site, ()).stdout == "portable\n"
+
+
 def test_choice_is_cached(site):
     site.add_gpu()
     site.add_backend()
@@ -166,6 +173,6 @@ def test_real_driver_agrees_with_torch():
         (torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
         for index in range(torch.cuda.device_count())
     ]
-    build = read_torch()
+    build = read_torch(with_archs=True)
     assert sorted(build.archs + build.ptx) == sorted(torch.cuda.get_arch_list())
     assert load_backend((0,)).probe_gpu(0) is None

@@ -75,7 +75,7 @@ def cause_of(choice: Choice, forced: str | None) -> list[str]:
 
 
 def _machine_with(indices: tuple[int, ...]) -> Machine:
-    torch = read_torch()
+    torch = read_torch(with_archs=bool(indices))
     if not indices:
         return read_machine(torch)
     if torch.rocm:

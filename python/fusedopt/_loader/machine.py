@@ -104,13 +104,16 @@ def read_machine(
     )
 
 
-def read_torch() -> TorchBuild:
-    """Imports torch and describes it, without touching the driver."""
+def read_torch(with_archs: bool) -> TorchBuild:
+    """Imports torch and describes it, without touching the driver.
+
+    Once asked for its archs, torch refuses to start CUDA in any process forked from this one.
+    """
     import torch
 
     # Unlike torch.cuda.get_arch_list(), this answers when torch cannot use the GPU.
-    arch_flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)() or ""
-    targets = arch_flags.split()
+    get_arch_flags = getattr(torch._C, "_cuda_getArchFlags", None)
+    targets = (get_arch_flags() or "").split() if with_archs and get_arch_flags else []
     return TorchBuild(
         version=str(torch.__version__),
         cxx11_abi=bool(torch._C._GLIBCXX_USE_CXX11_ABI),

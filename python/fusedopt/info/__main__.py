@@ -19,7 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     options = parser.parse_args(arguments)
     report = build_report(gather(take_steps=options.check))
-    print(json.dumps(report, indent=2) if options.json else format_report(report))
+    text = json.dumps(report, indent=2) if options.json else format_report(report)
+    sys.stdout.write(f"{text}\n")  # One write, which `| head` cannot cut short.
     return int(options.check and not report["ok"])
 
 

@@ -82,7 +82,7 @@ def _try_everything(
     """Fills in the trial, and announces each activity before it starts."""
     yield IMPORTING_TORCH
     try:
-        trial.torch = read_torch()
+        trial.torch = read_torch(with_archs=True)
     except Exception as error:
         trial.torch_error = f"{type(error).__name__}: {error}"
         return
