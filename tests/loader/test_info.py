@@ -140,6 +140,12 @@ def test_backend_that_crashes_on_import(site):
     assert "Segmentation fault) while loading the backend portable" in text
 
 
+def test_state_of_the_deepspeed_hook(site):
+    report, text = info(site)
+    assert report["deepspeed"]["enabled"] is False
+    assert f"DeepSpeed hook  off; {report['deepspeed']['detail']}" in text
+
+
 def test_misspelt_forced_backend(site):
     site.add_backend()
     report, text = info(site, FUSEDOPT_BACKEND="protable")

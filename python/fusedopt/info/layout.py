@@ -30,7 +30,7 @@ def _labelled(label: str, lines: Sequence[str]) -> list[list[str]]:
 
 
 def _environment(report: Report) -> str:
-    torch, driver, cpu = report["torch"], report["driver"], report["cpu"]
+    torch, driver, cpu, hook = (report[key] for key in ("torch", "driver", "cpu", "deepspeed"))
     kernels = f", using the {cpu['kernels']} kernels" if cpu["kernels"] else ""
     return format_table(
         [
@@ -39,6 +39,7 @@ def _environment(report: Report) -> str:
             ["torch", _torch(torch["version"], torch) if torch else "cannot be imported"],
             ["driver", f"supports CUDA {driver['cuda']}" if driver else "none"],
             ["CPU", f"has {cpu['isa']}{kernels}"],
+            ["DeepSpeed hook", f"{'on' if hook['enabled'] else 'off'}; {hook['detail']}"],
         ]
     )
 

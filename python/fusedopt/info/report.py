@@ -11,6 +11,7 @@ from .._loader.catalog import Catalog, read_catalog
 from .._loader.choice import Choice, Verdict, choose
 from .._loader.loading import cause_of, forced_backend
 from .._loader.machine import Driver, Gpu, Machine, read_driver, read_machine
+from ..deepspeed import status as deepspeed_status
 from .trial import IMPORTING_TORCH, Trial, devices_of, run_trial
 
 Report = dict[str, Any]
@@ -82,6 +83,7 @@ def build_report(findings: Findings) -> Report:
         "cpu": {"name": cpu_name(), "isa": cpu_instruction_set(), "kernels": trial.cpu_kernels},
         "devices": devices,
         "wheel": _describe_wheel(findings, gpus or machine.gpus),
+        "deepspeed": asdict(deepspeed_status()),
         "problems": [asdict(problem) for problem in problems],
     }
 
