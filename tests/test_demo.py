@@ -22,7 +22,6 @@ def demo(monkeypatch):
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_recipe_trains(demo, capsys, device):
     runs = [name for name in demo.RECIPES if name != demo.BASELINE]
     assert demo.main([*SHORT, "--device", device, "--runs", *runs]) == 0

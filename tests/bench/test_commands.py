@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+from fusedopt import deepspeed
 from fusedopt.bench import __main__ as bench
 from fusedopt.bench import timing
 from fusedopt.bench.workloads import WORKLOADS, Workload
@@ -77,6 +78,12 @@ def test_failure_of_fusedopt_is_in_the_table_and_the_exit_status(monkeypatch, ca
     *_, timed, failed = capfd.readouterr().out.splitlines()
     assert float(timed.split()[4]) > 0
     assert "failed: wrong result" in failed
+
+
+@pytest.mark.parametrize(("enabled", "name"), [(False, "deepspeed"), (True, "deepspeed+fusedopt")])
+def test_deepspeed_on_fusedopts_kernels_is_not_passed_off_as_a_peer(monkeypatch, enabled, name):
+    monkeypatch.setattr(deepspeed, "status", lambda: deepspeed.Status(enabled, ""))
+    assert bench._label(bench.PEERS["deepspeed"]).name == name
 
 
 @pytest.mark.parametrize(

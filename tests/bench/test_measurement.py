@@ -28,7 +28,6 @@ def altered(alter):
     return replace(FUSEDOPT, build=build)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("gradients", ["fixed", "moving"])
 @pytest.mark.parametrize(
     ("contender", "step"),
