@@ -1,0 +1,131 @@
+"""What one GPU can show: FSDP2 over NCCL on one rank, and two gloo ranks that share the device."""
+
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.tensor import Replicate, Shard
+
+from distributed.placed import Twins, all_reduces_in, unchanged, unevenly_summed
+from distributed.transformer import (
+    OPTIMIZERS,
+    Transformer,
+    assert_same_run,
+    batch,
+    in_groups,
+    load,
+    sharded,
+    state_of,
+    train,
+)
+
+each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+
+
+@pytest.fixture(scope="module")
+def mesh(device):
+    """On the CPU, these tests check themselves."""
+    if device == "cuda":
+        torch.cuda.set_device(0)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh(device, (1,))
+    dist.destroy_process_group()
+
+
+@contextmanager
+def no_host_sync(device):
+    if device == "cpu":
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def trained(model, name, device, **options):
+    return train(model, OPTIMIZERS[name](in_groups(model), **options), device=device)
+
+
+@each_optimizer
+def test_one_rank_equals_no_sharding(mesh, device, name):
+    optimizer = trained(sharded(Transformer().to(device), mesh), name, device)
+    assert_same_run(optimizer, trained(Transformer().to(device), name, device))
+
+
+@each_optimizer
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_master_weights(mesh, device, name, dtype):
+    layouts = [(shape, mesh, [Shard(0)]) for shape in [(300, 257), (1,), (77,)]]
+    make = partial(OPTIMIZERS[name], master_weights=True)
+    Twins(layouts, make, dtype, device).train().assert_equal()
+
+
+@each_optimizer
+def test_offloaded_shards(mesh, device, name):
+    policy = CPUOffloadPolicy(pin_memory=device == "cuda")
+    model = sharded(Transformer().to(device), mesh, offload_policy=policy)
+    optimizer = trained(model, name, device)
+    assert all(entry["exp_avg"].to_local().is_cpu for entry in optimizer.state.values())
+    # Not through the mesh, whose collectives cannot reach the CPU.
+    shards = [weight.to_local() for weight in optimizer.master_params()]
+    wholes = trained(Transformer().to(device), name, device).master_params()
+    torch.testing.assert_close(shards, wholes, rtol=0, atol=1e-5, check_device=False)
+
+
+def test_checkpoint_continues_bit_for_bit(mesh, device, tmp_path):
+    first, second = (sharded(Transformer().to(device, torch.bfloat16), mesh) for _ in range(2))
+    saver = trained(first, "lamb", device, master_weights=True)
+    loader = OPTIMIZERS["lamb"](in_groups(second), master_weights=True)
+    dcp.save(state_of(first, saver), checkpoint_id=tmp_path)
+    load(second, loader, tmp_path)
+    first(batch(4, device=device)).backward()
+    for param, twin in zip(first.parameters(), second.parameters(), strict=True):
+        twin.grad = param.grad
+    saver.step()
+    loader.step()
+    assert_same_run(loader, saver, tolerance=0)
+
+
+@pytest.mark.parametrize(("name", "collectives"), [("adamw", 1), ("adamw-clip", 1), ("lamb", 2)])
+def test_step_does_not_wait_for_the_device(mesh, device, name, collectives):
+    model = sharded(Transformer().to(device), mesh)
+    optimizer = trained(model, name, device, amp_scaling=True)
+    model(batch(0, device=device)).backward()
+    optimizer.grad_scale, optimizer.found_inf = torch.ones(2, device=device)
+    with unchanged(optimizer), no_host_sync(device):
+        assert all_reduces_in(optimizer.step) == collectives
+    del optimizer.grad_scale, optimizer.found_inf
+    with no_host_sync(device):
+        optimizer.step()
+    assert {entry["step"].item() for entry in optimizer.state.values()} == {5}
+
+
+@pytest.mark.parametrize("world", [2])
+def test_two_ranks_on_one_device(world, device):
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device)
+    layouts = [
+        ((1001, 300), mesh, [Shard(0)]),
+        ((1, 5), mesh, [Shard(0)]),
+        ((4, 7), mesh, [Shard(1)]),
+        ((9,), None, None),
+        ((6,), mesh, [Replicate()]),
+    ]
+    for make in OPTIMIZERS.values():
+        twins = Twins(layouts, make, device=device).train()
+        twins.draw_gradients()
+        twins.params[-1].grad = unevenly_summed(twins.wholes[-1].grad, mesh)
+        twins.step()
+        twins.assert_equal()
+
+    if dist.get_rank() == 1:
+        twins.params[0].grad.to_local()[0] = torch.inf
+    with unchanged(twins.optimizer):
+        twins.optimizer.step()
