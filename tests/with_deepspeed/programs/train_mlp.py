@@ -1,0 +1,56 @@
+"""Trains a small model with DeepSpeed, and its twin with torch. It knows nothing of fusedopt."""
+
+import copy
+import json
+import os
+from pathlib import Path
+
+import deepspeed
+import torch
+from torch import nn
+
+OPTIONS = {"lr": 0.01, "weight_decay": 0.1}
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+SETUPS = {
+    "zero2": ("AdamW", {"stage": 2}),
+    "zero3-offload": ("AdamW", {"stage": 3, **OFFLOAD}),
+    "lamb": ("Lamb", {"stage": 0}),
+}
+rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def loss_of(model, x):
+    return nn.functional.mse_loss(model(x), x[:, :3].sin())
+
+
+def train(optimizer, zero):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(9, 31), nn.Tanh(), nn.Linear(31, 3))
+    twin, x = copy.deepcopy(model), torch.randn(16, 9)
+    config = {
+        "train_batch_size": len(x),
+        "gradient_clipping": 0,
+        "optimizer": {"type": optimizer, "params": OPTIONS},
+        "zero_optimization": {"reduce_bucket_size": 1e4, "allgather_bucket_size": 1e4, **zero},
+    }
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[
+        0
+    ]
+    adamw, share = torch.optim.AdamW(twin.parameters(), **OPTIONS), x[rank::ranks]
+    result = {"losses": [], "losses with torch": []}
+    for _ in range(10):
+        loss = loss_of(engine, share)
+        engine.backward(loss)
+        engine.step()
+        result["losses"].append(loss.item())
+        result["losses with torch"].append(loss_of(twin, share).item())
+        adamw.zero_grad()
+        loss_of(twin, x).backward()
+        adamw.step()
+    return result
+
+
+results = {name: train(*setup) for name, setup in SETUPS.items()}
+Path(f"rank{rank}.json").write_text(json.dumps(results))
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()

@@ -1,0 +1,62 @@
+"""Unmodified scripts on the CPU, with real DeepSpeed and no compiler."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from with_deepspeed.environment import free_port, single_rank
+
+pytestmark = pytest.mark.usefixtures("_deepspeed_installed")
+
+PROGRAMS = Path(__file__).parent / "programs"
+ON_THE_CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+ANNOUNCEMENT = "fusedopt: serving fused_adam, cpu_adam, fused_lamb to DeepSpeed"
+CANNOT_BUILD = "Ninja is required|ninja not being installed|Error building extension"
+
+
+def test_there_is_no_compiler(environment):
+    path = environment.variables()["PATH"]
+    assert not any(shutil.which(tool, path=path) for tool in ["gcc", "c++", "nvcc", "ninja"])
+
+
+def test_trainer_finetunes_t5_under_zero2_offload(hooked):
+    output = hooked.run(PROGRAMS / "finetune_t5.py", **ON_THE_CPU, **single_rank()).stdout
+    result = json.loads((hooked.folder / "result.json").read_text())
+    assert result["optimizer"] == "DeepSpeedCPUAdam"
+    assert result["losses"][-1] < 0.5 * result["losses"][0]
+    assert output.count(ANNOUNCEMENT) == 1
+
+
+def test_two_ranks_train_under_the_deepspeed_launcher(hooked):
+    (hooked.folder / "hosts").write_text("localhost slots=2\n")
+    launcher = ["-m", "deepspeed.launcher.runner", "--hostfile=hosts", "--no_ssh_check"]
+    launcher += ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    output = hooked.run(*launcher, PROGRAMS / "train_mlp.py", **ON_THE_CPU).stdout
+    assert output.count(ANNOUNCEMENT) == 2
+    for rank in range(2):
+        results = json.loads((hooked.folder / f"rank{rank}.json").read_text())
+        lamb = results.pop("lamb")["losses"]
+        assert lamb == sorted(set(lamb), reverse=True)
+        for result in results.values():
+            assert result["losses"] == pytest.approx(result["losses with torch"], rel=1e-4)
+    assert not list((hooked.folder / "extensions").rglob("*.*"))
+
+
+def test_without_the_hook_the_same_script_fails(environment):
+    result = environment.run(PROGRAMS / "train_mlp.py", check=False, **ON_THE_CPU, **single_rank())
+    assert result.returncode != 0
+    assert re.search(CANNOT_BUILD, result.stdout)
+
+
+def test_enable_works_after_the_import(environment):
+    program = f"""
+import runpy, deepspeed, fusedopt.deepspeed
+fusedopt.deepspeed.enable()
+fusedopt.deepspeed.enable()
+runpy.run_path({str(PROGRAMS / "train_mlp.py")!r})
+"""
+    output = environment.run("-c", program, **ON_THE_CPU, **single_rank()).stdout
+    assert output.count(ANNOUNCEMENT) == 1
