@@ -33,7 +33,9 @@ def install_torch(
     _make_venv(shop, interpreter, folder)
     options = ["--no-compile", "--no-cache-dir", "--only-binary=:all:"]
     options += [f"--index-url={index}"] if index else []
-    shop.log.run(*PIP, f"--python={folder}", "install", *options, f"torch=={minor}.*")
+    # The optimizers of older releases import these without declaring them.
+    packages = [f"torch=={minor}.*", "packaging", "setuptools"]
+    shop.log.run(*PIP, f"--python={folder}", "install", *options, *packages)
     return InstalledTorch(interpreter, site_packages(folder))
 
 

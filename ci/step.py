@@ -99,6 +99,6 @@ def check_info(distribution: Distribution, info: dict[str, Any], *, strict: bool
     if torch and may_differ and info["torch"]["cxx11_abi"] != torch.cxx11_abi:
         return ["portable"]
     best = next(iter(distribution.backends.values()))
-    if info["backend"] != best:
+    if (info["backend"] or {}).get("name") != best:
         raise FactoryError(f"the loader passed {best} over: {reported[best]['reason']}")
     return list(distribution.backends)

@@ -7,7 +7,7 @@ from ci.step import TorchRequest
 def info_about(pair, *, in_use, cxx11_abi):
     code = {"cuda": pair.toolkit.cuda, "ptx": pair.toolkit.ptx_names, "reason": "a reason"}
     return {
-        "backend": pair.backends[in_use],
+        "backend": {"name": pair.backends[in_use]},
         "torch": {"cxx11_abi": cxx11_abi},
         "backends": [
             {"name": name, "archs": pair.toolkit.arch_names, **code}
