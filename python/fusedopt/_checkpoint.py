@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._dtensor import is_dtensor
 from ._errors import name_of
 from ._hyper import Storage
 from ._native import Entry, Group, State
@@ -34,6 +35,15 @@ def with_steps_for_torch(checkpoint: dict[str, Any]) -> dict[str, Any]:
         counts = torch.stack([state[key]["step"].reshape(()) for key in keys]).cpu()
         for key, count in zip(keys, counts, strict=True):
             state[key] = {**state[key], "step": count.clone()}
+    return checkpoint
+
+
+def with_gatherable_remainders(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Neither NCCL nor gloo carries int16, so sharded remainders leave as float32 values."""
+    state = checkpoint["state"]
+    for key, entry in state.items():
+        if isinstance(entry, dict) and is_dtensor(entry.get("remainder")):
+            state[key] = {**entry, "remainder": entry["remainder"].float()}
     return checkpoint
 
 

@@ -10,11 +10,12 @@ from itertools import pairwise
 
 from torch import Tensor
 
+from ._dtensor import local
 from ._errors import cause_of, name_of, refused
 from ._hyper import Storage
 from ._loader import load_backend
 from ._native import CPU, Group, Refusal, State, Step
-from ._sharding import Shards, local
+from ._sharding import Shards
 from ._state import StateError, conformed
 
 _gpus_in_use: tuple[int, ...] = ()

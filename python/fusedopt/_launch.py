@@ -27,7 +27,7 @@ class Request(NamedTuple):
 
     @property
     def clips(self) -> bool:
-        return any(hyper.clips for hyper in self.hypers)
+        return True in [hyper.clips for hyper in self.hypers]
 
 
 class Outcome(NamedTuple):
@@ -47,9 +47,9 @@ class Launch:
         self._request = request
         self._clips = request.clips
         self._parts = [_PlannedPart(part, request, self._clips) for part in step.parts]
-        self._previous = previous or Outcome()
-        if len(self._parts) == 1:
-            self._parts[0].reuse(self._previous)
+        self._previous = previous
+        if previous and len(self._parts) == 1:
+            self._parts[0].reuse(previous)
 
     def run(self, shards: Shards | None = None) -> Outcome:
         parts, found_inf = self._parts, self._request.found_inf
@@ -70,6 +70,8 @@ class Launch:
             for part in parts:
                 part.finish()
         self._step.mark_written()
+        if shards:
+            shards.mark_written()
         return self._outcome(grad_squares)
 
     def _outcome(self, grad_squares: Tensor | None) -> Outcome:
@@ -83,7 +85,7 @@ class Launch:
             # Each part leaves 1 for the parameters of the others.
             each = [part.trust_ratios for part in parts if part.trust_ratios is not None]
             ratios = reduce(_multiply, each) if each else torch.ones(request.param_count)
-        old_norm, old_ratios = self._previous
+        old_norm, old_ratios = self._previous or Outcome()
         return Outcome(_into(old_norm, norm), _into(old_ratios, ratios))
 
 
@@ -158,7 +160,7 @@ def _hyper_on(device: torch.device, hyper: Hyper) -> Hyper:
 
 def _scalar_on(device: torch.device, scalar: Scalar) -> Scalar:
     """A float, or a tensor that the kernels on `device` can read."""
-    if not isinstance(scalar, Tensor):
+    if type(scalar) is float or not isinstance(scalar, Tensor):  # isinstance() is slow on Tensor.
         return float(scalar)
     if device.type == "cpu" or scalar.is_cpu:
         return float(scalar.item())

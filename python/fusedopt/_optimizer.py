@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import wraps
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
 from . import _checkpoint
 from ._collect import collect
@@ -16,6 +21,7 @@ from ._native import Group
 from ._options import check_capturable, check_numbers, check_options
 from ._sharding import Shards
 from ._state import master_value
+from ._wrappers import check_norms_are_whole
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 Loss = TypeVar("Loss")
@@ -63,6 +69,25 @@ class FusedOptimizer(Optimizer):
         self._update()
         return loss
 
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch wraps step() in this. Its profiler scope costs a tenth of a small model's step, so
+        it is entered only if a hook or a profiler is there to see it."""
+        observed = Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            is_observed = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
+            )
+            return (observed if is_observed else func)(self, *args, **kwargs)
+
+        return step
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         Optimizer.add_param_group(self, param_group)
         group = self.param_groups[-1]
@@ -76,7 +101,8 @@ class FusedOptimizer(Optimizer):
         self._offer_amp_scaling([group])
 
     def state_dict(self) -> dict[str, Any]:
-        return _checkpoint.with_steps_for_torch(Optimizer.state_dict(self))
+        checkpoint = _checkpoint.with_steps_for_torch(Optimizer.state_dict(self))
+        return _checkpoint.with_gatherable_remainders(checkpoint)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, it casts no state down, and changes nothing unless all of it fits."""
@@ -140,7 +166,7 @@ class FusedOptimizer(Optimizer):
         request = Request(
             self._rule,
             [self._hyper(group) for group in groups],
-            sum(len(group["params"]) for group in groups),
+            sum([len(group["params"]) for group in groups]),
             1.0 if grad_scale is None else grad_scale,
             getattr(self, "found_inf", None),
         )
@@ -160,6 +186,10 @@ class FusedOptimizer(Optimizer):
         if capturing:
             check_capturable(groups, request.hypers)
         request.hypers[:] = map(checked, request.hypers)
+        clips = request.clips
+        check_norms_are_whole(groups, clips, self._rule.layerwise)
+        if shards and clips:
+            shards.check_can_clip()
         storages = [self._storage(group) for group in groups]
         step, mended = collect(groups, storages, self.state, shards, capturing)
         capturable = bool(groups) and groups[0].get("capturable")

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._dtensor import is_dtensor, local, misfit
 from ._hyper import Storage
 from ._native import Entry
-from ._sharding import is_dtensor, local
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
@@ -31,6 +31,11 @@ def conformed(param: Tensor, entry: Entry, storage: Storage, *, copy: bool = Fal
     if 0 < len(missing) < len(required):
         raise StateError(f"its state has {', '.join(map(str, entry))} but no {missing[0]}")
 
+    remainder = entry.get("remainder")
+    if isinstance(remainder, Tensor) and remainder.dtype not in (torch.int16, torch.float32):
+        # torch.optim has loaded it, and cast it to bf16, which leaves nothing to keep.
+        entry = {key: value for key, value in entry.items() if key != "remainder"}
+
     def fitted(key: str, dtype: torch.dtype) -> Tensor:
         if key not in entry:
             return torch.zeros_like(param, dtype=dtype)
@@ -48,10 +53,7 @@ def conformed(param: Tensor, entry: Entry, storage: Storage, *, copy: bool = Fal
         if key in entry or key in required or storage.amsgrad:
             result[key] = fitted(key, dtype)
     if storage.master_weights and param.dtype == torch.bfloat16:
-        # torch.optim casts a remainder to a float when it loads it, which leaves nothing to keep.
-        intact = "remainder" in entry and entry["remainder"].dtype == torch.int16
-        zeros = None if intact else torch.zeros_like(param, dtype=torch.int16)
-        result["remainder"] = fitted("remainder", torch.int16) if zeros is None else zeros
+        result["remainder"] = fitted("remainder", torch.int16)
     if storage.master_weights and _real(param.dtype) == torch.float16:
         source = entry.get("master", param)
         result["master"] = _laid_out_like(param, source, _like(param, torch.float32), copy)
@@ -66,7 +68,7 @@ def master_value(param: Tensor, entry: Entry, storage: Storage) -> Tensor:
         return value
     rounded = local(value)
     if param.dtype == torch.bfloat16 and "remainder" in entry:
-        remainder = local(entry["remainder"]).to(rounded.device)
+        remainder = local(entry["remainder"]).to(rounded.device, torch.int32)
         exact = (rounded.view(torch.int32) + remainder).view(torch.float32)
         rounded.copy_(torch.where(exact.isnan(), rounded, exact))
     elif _real(param.dtype) == torch.float16 and "master" in entry:
@@ -109,8 +111,8 @@ def _check_belongs(param: Tensor, key: str, value: Any) -> None:
     is_number = value.is_complex() if param.is_complex() else value.is_floating_point()
     if key != "remainder" and not is_number:
         raise StateError(f"its {key} is {value.dtype}")
-    if is_dtensor(value) != is_dtensor(param):
-        raise StateError(f"its {key} is {'' if is_dtensor(value) else 'not '}a DTensor")
+    if fault := misfit(value, param):
+        raise StateError(f"its {key} {fault}")
 
 
 def _laid_out_like(param: Tensor, value: Tensor, dtype: torch.dtype, copy: bool) -> Tensor:

@@ -1,0 +1,120 @@
+import pytest
+import torch
+
+import fusedopt
+from reference import (
+    OPTIMIZERS,
+    SHAPES,
+    checked_step,
+    clones,
+    give_grads,
+    make_params,
+    run_checked,
+    snapshot,
+)
+
+
+def test_clipping_equals_clip_grad_norm(device):
+    ours = make_params(SHAPES, device)
+    theirs = clones(ours)
+    # With a large eps the size of the gradient matters.
+    fused = fusedopt.AdamW([{"params": [p]} for p in ours], lr=0.1, eps=1e-2, max_grad_norm=0.7)
+    plain = torch.optim.AdamW(theirs, lr=0.1, eps=1e-2)
+    for _ in range(3):
+        give_grads(ours, theirs)
+        norm = torch.nn.utils.clip_grad_norm_(theirs, 0.7)
+        fused.step()
+        plain.step()
+        torch.testing.assert_close(fused.grad_norm, norm, rtol=1e-5, atol=0)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_each_group_has_its_own_limit_on_the_one_norm(device):
+    limits = [0.1, None, float("inf")]
+    groups = [{"params": make_params([500], device), "max_grad_norm": limit} for limit in limits]
+    run_checked(fusedopt.AdamW(groups))
+
+
+def test_grad_norm_is_none_without_clipping_and_a_new_tensor_with_it(device):
+    optimizer = fusedopt.AdamW(make_params([5], device))
+    run_checked(optimizer, steps=1)
+    assert optimizer.grad_norm is None
+    optimizer.param_groups[0]["max_grad_norm"] = 1.0
+    run_checked(optimizer, steps=1)
+    first = optimizer.grad_norm
+    run_checked(optimizer, steps=1)
+    assert first != optimizer.grad_norm
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+def test_a_non_finite_norm_skips_the_step(device, optimizer, bad):
+    params = make_params(SHAPES, device) + make_params([10], "cpu", torch.float64)
+    optimizer = optimizer(params, max_grad_norm=1.0)
+    run_checked(optimizer, steps=1)
+    before = snapshot(optimizer)
+    params[3].grad[2, 4099] = bad
+    optimizer.step()
+    assert not optimizer.grad_norm.isfinite()
+    assert snapshot(optimizer) == before
+    run_checked(optimizer, steps=1)
+
+
+def make_scaler(device):
+    if not hasattr(torch.amp, "GradScaler"):
+        pytest.skip("this torch has no GradScaler for any device")
+    scaler = torch.amp.GradScaler(device, init_scale=1024.0)
+    scaler.scale(torch.ones((), device=device))
+    return scaler
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("amp_scaling", [True, False])
+@pytest.mark.parametrize("unscale_first", [True, False])
+@pytest.mark.parametrize("max_grad_norm", [None, 0.1])
+def test_grad_scaler(device, optimizer, amp_scaling, unscale_first, max_grad_norm):
+    scaled = make_params(SHAPES, device)
+    plain = clones(scaled)
+    options = {"lr": 0.1, "eps": 1e-2, "max_grad_norm": max_grad_norm}
+    ours, control = (
+        optimizer(scaled, amp_scaling=amp_scaling, **options),
+        optimizer(plain, **options),
+    )
+    scaler = make_scaler(device)
+    for overflows in (True, False, False, True, False):
+        give_grads(scaled, plain)
+        for p in scaled:
+            p.grad *= scaler.get_scale()
+        if overflows:
+            scaled[2].grad[1, 1] = torch.inf
+        else:
+            control.step()
+        if unscale_first:
+            scaler.unscale_(ours)
+        scaler.step(ours)
+        scaler.update()
+        assert all(map(torch.equal, scaled, plain))
+    assert snapshot(ours) == snapshot(control)
+
+
+def test_a_huge_loss_scale_does_not_overflow_the_norm(device):
+    (p,) = make_params([5000], device)
+    optimizer = fusedopt.AdamW([p], max_grad_norm=1.0)
+    p.grad = torch.randn_like(p) * 2.0**100
+    optimizer.grad_scale = torch.tensor(2.0**100, device=device)
+    checked_step(optimizer, grad_scale=2.0**100)
+
+
+@pytest.mark.parametrize(
+    ("options", "offered"),
+    [
+        ({}, False),
+        ({"fused": True}, True),
+        ({"capturable": True}, True),
+        ({"amp_scaling": True}, True),
+        ({"fused": True, "amp_scaling": False}, False),
+    ],
+)
+def test_amp_scaling_follows_fused_and_capturable(options, offered):
+    optimizer = fusedopt.AdamW(make_params([1], "cpu"), **options)
+    assert getattr(optimizer, "_step_supports_amp_scaling", False) == offered

@@ -1,0 +1,102 @@
+import pytest
+import torch
+
+import fusedopt
+from reference import OPTIMIZERS, SHAPES, checked_step, clones, give_grads, make_params, run_checked
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64, torch.complex128])
+def test_every_dtype(device, optimizer, dtype):
+    run_checked(optimizer(make_params(SHAPES, device, dtype), lr=0.1, weight_decay=0.1))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        (fusedopt.Adam, {"amsgrad": True, "betas": (0.5, 0.1)}),
+        (fusedopt.Adam, {"maximize": True, "weight_decay": 0.3}),
+        (fusedopt.Adam, {"decoupled_weight_decay": True, "weight_decay": 0.3}),
+        (fusedopt.AdamW, {"betas": (0.0, 0.0), "eps": 0.5}),
+        (fusedopt.AdamW, {"max_grad_norm": 0.5, "amsgrad": True, "maximize": True}),
+        (fusedopt.LAMB, {"bias_correction": False}),
+        (fusedopt.LAMB, {"weight_decay": 0}),
+        (fusedopt.LAMB, {"weight_decay": 0, "always_adapt": True}),
+        (fusedopt.LAMB, {"max_grad_norm": None, "maximize": True}),
+        (fusedopt.LAMB, {"max_grad_norm": None, "eps": 0, "betas": (0.9, 0.5)}),
+    ],
+)
+def test_every_option_acts(device, optimizer, options):
+    run_checked(optimizer(make_params(SHAPES, device), lr=0.1, **options))
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True, "weight_decay": 0.1}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_long_run_follows_torch(device, name, options, dtype):
+    ours = make_params([(50, 30), (9,)], device, dtype)
+    theirs = clones(ours)
+    pair = getattr(fusedopt, name)(ours, **options), getattr(torch.optim, name)(theirs, **options)
+    for _ in range(100):
+        give_grads(ours, theirs)
+        for optimizer in pair:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"weight_decay": 0.0, "always_adapt": True}])
+def test_lamb_follows_timm(device, options):
+    timm_optim = pytest.importorskip("timm.optim")
+    ours = make_params(SHAPES[1:], device)
+    theirs = clones(ours)
+    pair = fusedopt.LAMB(ours, lr=0.01, **options), timm_optim.Lamb(theirs, lr=0.01, **options)
+    for _ in range(10):
+        give_grads(ours, theirs)
+        for optimizer in pair:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs, rtol=2e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_mixed_dtypes_and_devices_with_absent_gradients(device, optimizer):
+    params = [p for where in ("cpu", device) for d in DTYPES for p in make_params([999], where, d)]
+    groups = [{"params": params[::2], "lr": 0.3}, {"params": []}, {"params": params[1::2]}]
+    optimizer = optimizer(groups, lr=0.1, max_grad_norm=1.0)
+    for step in range(6):
+        give_grads(params)
+        for p in params[step % 3 :: 3]:
+            p.grad = None
+        checked_step(optimizer)
+    assert [int(optimizer.state[p]["step"]) for p in params] == [4] * len(params)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_step_without_gradients_makes_no_state(device, optimizer):
+    optimizer = optimizer(make_params([3], device), max_grad_norm=1.0)
+    checked_step(optimizer)
+    assert not optimizer.state
+
+
+def test_lamb_ratio_is_one_for_zero_weights_or_a_zero_update(device):
+    zero, still, moving = make_params([100, 100, 100], device)
+    zero.data.zero_()
+    optimizer = fusedopt.LAMB([zero, still, moving], weight_decay=0, always_adapt=True)
+    give_grads([zero, still, moving])
+    still.grad.zero_()
+    checked_step(optimizer)
+    assert optimizer.trust_ratios()[:2].tolist() == [1, 1]
+    assert optimizer.trust_ratios()[2] != 1
+
+
+def test_trust_ratios_need_a_step():
+    with pytest.raises(RuntimeError, match="before the first step"):
+        fusedopt.LAMB(make_params([3], "cpu")).trust_ratios()
+
+
+def test_an_infinite_weight_survives_without_decay(device):
+    mask = torch.tensor([0.0, -torch.inf], device=device, requires_grad=True)
+    mask.grad = torch.zeros_like(mask)
+    fusedopt.Adam([mask]).step()
+    assert mask.tolist() == [0.0, -torch.inf]

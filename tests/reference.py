@@ -1,0 +1,147 @@
+"""The update rules in float64, and a harness that runs an optimizer beside them.
+
+torch's optimizers are not the oracle: some of their paths are wrong on strided or fp16 input.
+"""
+
+import torch
+
+import fusedopt
+
+# Of the arithmetic and one store, relative to a tensor's largest value.
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def exact(tensor):
+    """A float64 copy, with complex numbers as pairs."""
+    tensor = tensor.detach().resolve_conj()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().clone()
+
+
+def reference_update(p, g, state, group, layerwise):
+    """Returns the new weights and the trust ratio, and advances `state`."""
+    lr, decay = float(group["lr"]), group["weight_decay"]
+    beta1, beta2 = map(float, group["betas"])
+    decoupled = group.get("decoupled_weight_decay", True)
+    t = state["step"] = state["step"] + 1
+    g = -g if group["maximize"] else g
+    g = g if decoupled else g + decay * p
+    m = state["exp_avg"] = beta1 * state["exp_avg"] + (1 - beta1) * g
+    v = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * g * g
+    if group.get("amsgrad"):
+        v = state["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], v)
+    c1, c2 = (1 - beta1**t, 1 - beta2**t) if group.get("bias_correction", True) else (1, 1)
+    u = (m / c1) / ((v / c2).sqrt() + group["eps"]) + (decay * p if decoupled else 0)
+    ratio = 1.0
+    if layerwise and (decay != 0 or group["always_adapt"]) and p.norm() > 0 and u.norm() > 0:
+        ratio = float(p.norm() / u.norm())
+    return p - lr * ratio * u, ratio
+
+
+def assert_close(actual, expected, before, tolerance, what):
+    """Relative to the value before as well, since the terms of an update can cancel."""
+    if expected.numel():
+        error = float((exact(actual) - expected).abs().max())
+        size = float(torch.maximum(expected.abs(), before.abs()).max())
+        assert error <= tolerance * size + 1e-30, f"{what} is off by {error}"
+
+
+def tolerance_of(*tensors, stochastic=False):
+    worst = max(TOLERANCES[t.real.dtype if t.is_complex() else t.dtype] for t in tensors)
+    return 2 * worst if stochastic else worst
+
+
+def checked_step(optimizer, grad_scale=1.0, step=None):
+    """Takes a step, and compares all that it writes with the rule applied to the state before."""
+    layerwise = isinstance(optimizer, fusedopt.LAMB)
+    slots = [(p, group) for group in optimizer.param_groups for p in group["params"]]
+    masters = optimizer.master_params()
+    grads = {p: exact(p.grad) for p, _ in slots if p.grad is not None}
+    norm = sum(float((g / grad_scale).square().sum()) for g in grads.values()) ** 0.5
+    expected = []
+    for (p, group), master in zip(slots, masters, strict=True):
+        mastered = group["master_weights"] and p.element_size() == 2
+        weights, ratio, state = exact(master if mastered else p), 1.0, {}
+        before = {"param": weights}
+        if p in grads:
+            old = optimizer.state.get(p, {})
+            keys = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(group.get("amsgrad"))
+            state = {key: exact(old.get(key, torch.zeros_like(p))).to(p.device) for key in keys}
+            before.update(state)
+            state["step"] = float(old.get("step", 0))
+            clip = min(1, (group["max_grad_norm"] or float("inf")) / (norm + 1e-6))
+            g = grads[p] / grad_scale * clip
+            weights, ratio = reference_update(weights, g, state, group, layerwise)
+        expected.append((weights, ratio, state, before, mastered))
+
+    (step or optimizer.step)()
+
+    masters = optimizer.master_params()
+    clips = any(group["max_grad_norm"] is not None for group in optimizer.param_groups)
+    # The norm is only as precise as the least precise gradient that went into it.
+    floor = 3e-6 if clips and any(p.element_size() < 8 or p.is_complex() for p in grads) else 0
+    for i, ((p, group), (weights, ratio, state, before, mastered)) in enumerate(
+        zip(slots, expected, strict=True)
+    ):
+        if p not in grads:
+            assert torch.equal(exact(masters[i] if mastered else p), weights)
+            continue
+        assert torch.equal(exact(p.grad), grads[p]), "a gradient was written"
+        actual, stochastic = optimizer.state[p], group["stochastic_rounding"]
+        assert float(actual["step"]) == state.pop("step")
+        of_state = max(floor, tolerance_of(actual["exp_avg"], stochastic=stochastic))
+        if p.dtype != torch.float64 and p.dtype != torch.complex128:
+            of_state = max(of_state, TOLERANCES[torch.float32])
+        for key, value in state.items():
+            assert_close(actual[key], value, before[key], of_state, f"{key} {i}")
+        value = masters[i] if mastered else p
+        # LAMB takes its direction from the moments as they are stored.
+        of_weights = max(floor, tolerance_of(value, stochastic=stochastic), of_state * layerwise)
+        assert_close(value, weights, before["param"], of_weights, f"parameter {i}")
+        if layerwise:
+            assert abs(float(optimizer.trust_ratios()[i]) - ratio) <= max(of_state, 3e-6) * ratio
+    if clips:
+        assert abs(float(optimizer.grad_norm) - norm) <= 2e-6 * norm
+
+
+def make_params(shapes, device, dtype=torch.float32):
+    return [torch.randn(shape, device=device).to(dtype).requires_grad_() for shape in shapes]
+
+
+def clones(params, dtype=None):
+    return [p.detach().to(dtype or p.dtype, copy=True).requires_grad_() for p in params]
+
+
+def give_grads(*models):
+    """The same random gradients for each list of parameters, exact in every dtype among them."""
+    for params in zip(*models, strict=True):
+        grad = torch.randn_like(min(params, key=lambda p: p.element_size()))
+        for p in params:
+            p.grad = torch.empty_like(p).copy_(grad)
+
+
+def run_checked(optimizer, steps=3):
+    for _ in range(steps):
+        give_grads([p for group in optimizer.param_groups for p in group["params"]])
+        checked_step(optimizer)
+
+
+def snapshot(optimizer):
+    """Every bit of the parameters and their state."""
+    params = [p for group in optimizer.param_groups for p in group["params"]]
+    entries = [{"param": p, **optimizer.state.get(p, {})} for p in params]
+    return [{key: _bits(value) for key, value in entry.items()} for entry in entries]
+
+
+def _bits(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    flat = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return (
+        value.dtype,
+        value.shape,
+        flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().tobytes(),
+    )
+
+
+OPTIMIZERS = [fusedopt.Adam, fusedopt.AdamW, fusedopt.LAMB]
+SHAPES = [(), (7,), (33, 65), (3, 4100), (40000,)]
