@@ -51,12 +51,41 @@ def test_without_the_hook_the_same_script_fails(environment):
     assert re.search(CANNOT_BUILD, result.stdout)
 
 
-def test_enable_works_after_the_import(environment):
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}",
+        "accelerate.commands.launch --cpu --num_processes=1",
+    ],
+    ids=["torchrun", "accelerate"],
+)
+def test_the_hook_reaches_the_processes_of_other_launchers(hooked, launcher):
+    script = hooked.folder / "script.py"
+    script.write_text("import deepspeed; deepspeed.ops.op_builder.FusedAdamBuilder().load()")
+    output = hooked.run("-m", *launcher.format(port=free_port()).split(), script, **ON_THE_CPU)
+    assert output.stdout.count(ANNOUNCEMENT) == (2 if "nproc" in launcher else 1)
+
+
+def test_a_notebook_can_enable_it_after_a_build_has_failed(environment):
     program = f"""
-import runpy, deepspeed, fusedopt.deepspeed
+import runpy, torch, fusedopt.deepspeed
+from deepspeed.ops.adam import FusedAdam
+
+param = torch.ones(3)
+param.grad = torch.ones(3)
+try:
+    FusedAdam([param])
+except RuntimeError as error:
+    print(error)
 fusedopt.deepspeed.enable()
 fusedopt.deepspeed.enable()
+optimizer = FusedAdam([param])
+optimizer.register_step_post_hook(lambda *_: print("stepped"))
+optimizer.step()
+optimizer.step()
 runpy.run_path({str(PROGRAMS / "train_mlp.py")!r})
 """
     output = environment.run("-c", program, **ON_THE_CPU, **single_rank()).stdout
+    assert re.search(CANNOT_BUILD, output)
     assert output.count(ANNOUNCEMENT) == 1
+    assert output.count("stepped\n") == 2
