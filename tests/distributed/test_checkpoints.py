@@ -10,7 +10,6 @@ from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     set_model_state_dict,
     set_optimizer_state_dict,
-    set_state_dict,
 )
 
 from distributed.placed import spread_like
@@ -105,10 +104,11 @@ def test_other_forms_of_state_dict(world, name, options):
 
 
 @pytest.mark.parametrize("world", [2])
-def test_continues_from_torchs_adamw(world):
+def test_continues_from_torchs_adamw(world, tmp_path):
     theirs, (model, optimizer) = sharded(Transformer()), build("adamw")
     reference = train(theirs, torch.optim.AdamW(in_groups(theirs), lr=3e-3), range(2), own_share())
-    set_state_dict(model, optimizer, **state_of(theirs, reference))
+    dcp.save(state_of(theirs, reference), checkpoint_id=tmp_path)
+    load(model, optimizer, tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
     advance(theirs, reference, range(2, 4))
     advance(model, optimizer, range(2, 4))
     ours, expected = ([whole(param) for param in each.parameters()] for each in (model, theirs))

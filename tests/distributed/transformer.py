@@ -93,9 +93,9 @@ def state_of(model, optimizer, **options):
     return dict(zip(["model_state_dict", "optim_state_dict"], states, strict=True))
 
 
-def load(model, optimizer, folder):
+def load(model, optimizer, folder, **options):
     state = state_of(model, optimizer)
-    dcp.load(state, checkpoint_id=folder)
+    dcp.load(state, checkpoint_id=folder, **options)
     set_state_dict(model, optimizer, **state)
 
 
