@@ -1,0 +1,43 @@
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusedopt
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path):
+    """Imports one of examples/, or skips the test if its framework is not installed."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+    def load(name, needs):
+        pytest.importorskip(needs, reason="needs the packages in requirements/frameworks.txt")
+        return importlib.import_module(name)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # The models are too small for more.
+    yield load
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def switch_to_torch(monkeypatch):
+    """After a call, `fusedopt.AdamW` is torch's, with torch's clipping before each step."""
+
+    class ClippedAdamW(torch.optim.AdamW):
+        def __init__(self, params, max_grad_norm, amp_scaling=None, **options):
+            super().__init__(params, **options)
+            self.max_grad_norm = max_grad_norm
+
+        def step(self, closure=None):
+            loss = closure and closure()
+            params = [param for group in self.param_groups for param in group["params"]]
+            torch.nn.utils.clip_grad_norm_(params, self.max_grad_norm)
+            super().step()
+            return loss
+
+    return lambda: monkeypatch.setattr(fusedopt, "AdamW", ClippedAdamW)
