@@ -171,13 +171,15 @@ class _Audit:
         with tempfile.NamedTemporaryFile(suffix=".so") as module:
             Path(module.name).write_bytes(content)
             command = [str(self.cuobjdump), "--list-elf", "--list-ptx", module.name]
-            # It fails on a module with no GPU code, which the empty lists below then report.
-            listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+            answer = subprocess.run(command, capture_output=True, text=True, check=False)
+        if answer.returncode != 0:
+            yield f"cuobjdump cannot list its GPU code: {answer.stderr.strip()}"
+            return
         for kind, ending, archs in (
             ("machine code", "cubin", toolkit.archs),
             ("PTX", "ptx", toolkit.ptx),
         ):
-            found = {int(arch) for arch in re.findall(rf"\.sm_([0-9]+)\.{ending}\b", listing)}
+            found = {int(arch) for arch in re.findall(rf"\.sm_([0-9]+)\.{ending}\b", answer.stdout)}
             yield from _compare(f"the {kind} that cuobjdump lists", sorted(found), list(archs))
 
     def _symbol_versions(self, library: elf.Library) -> Findings:

@@ -30,7 +30,7 @@ class Builder:
 
         wheel = self.wheel(shop, target)
         shop.log.progress("auditing")
-        cuobjdump = toolchains.cuobjdump(shop.cache, shop.log, self.matrix.toolkits)
+        cuobjdump = toolchains.cuobjdump(shop.cache, shop.log, target.distribution.toolkit)
         audit.check(wheel, target, self.sources, cuobjdump)
 
         self.wheelhouse.mkdir(parents=True, exist_ok=True)

@@ -79,7 +79,8 @@ def audit(matrix: Matrix, options: Namespace) -> None:
 
     def job(log: Log, target: Target) -> str:
         wheel = options.wheelhouse / target.filename(sources.version)
-        audits.check(wheel, target, sources, toolchains.cuobjdump(cache, log, matrix.toolkits))
+        cuobjdump = toolchains.cuobjdump(cache, log, target.distribution.toolkit)
+        audits.check(wheel, target, sources, cuobjdump)
         return str(wheel.name)
 
     batch.run(targets, _logs(options, "audit"), job)

@@ -7,7 +7,6 @@ depends on where the cache is.
 import platform
 import sys
 import tarfile
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +28,7 @@ TOOL_PINS = ("ccache ==4.14", "cmake ==4.4.4", "ninja ==1.13.2", "patchelf ==0.1
 PYTHON_TOOL_PINS = Path(__file__).with_name("build-requirements.txt")
 
 _DEBIAN_SCRIPT = Path(__file__).with_name("debian_cuda.sh").read_text()
+_CUOBJDUMP_FOR_DEBIAN = "12.1"
 _DEBIAN_IMAGE = "debian:bookworm-slim"
 
 
@@ -68,10 +68,11 @@ def cuda(shop: Workshop, toolkit: Toolkit) -> Path:
     return conda.environment(shop.cache, shop.log, name, *specs, mounted_at=CUDA)
 
 
-def cuobjdump(cache: Cache, log: Log, toolkits: Sequence[Toolkit]) -> Path:
-    """The newest toolkit's cuobjdump, which also lists the code of older ones."""
-    specs = (f"cuda-version {toolkits[-1].cuda}.*", "cuda-cuobjdump")
-    return conda.environment(cache, log, "cuobjdump", *specs) / "bin" / "cuobjdump"
+def cuobjdump(cache: Cache, log: Log, toolkit: Toolkit) -> Path:
+    """The toolkit's own where conda-forge has it: 13.2's rejects the sm_90 code of 12.1."""
+    version = _CUOBJDUMP_FOR_DEBIAN if toolkit.source == "debian" else toolkit.cuda
+    specs = (f"cuda-version {version}.*", "cuda-cuobjdump")
+    return conda.environment(cache, log, f"cuobjdump-{version}", *specs) / "bin" / "cuobjdump"
 
 
 def unpack_output(shop: Workshop, folder: Path, *command: str | Path) -> None:

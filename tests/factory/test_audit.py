@@ -110,6 +110,7 @@ def test_a_good_wheel_passes(findings):
             {"code": CODE.replace("k.sm_61.cubin", "")},
             "cuobjdump lists is [70, 75, 80, 86, 89, 90]",
         ),
+        ({"code": "none"}, "cuobjdump cannot list its GPU code"),
         ({"code": f"k.sm_52.cubin {CODE}"}, "cuobjdump lists is [52, 61,"),
         ({"code": CODE.replace("k.sm_90.ptx", "")}, "the PTX that cuobjdump lists is [61]"),
         ({"needs": "libm.so.6", "version": "GLIBC_2.27"}, "needs GLIBC_2.27, which a system"),

@@ -16,9 +16,10 @@ def wheel(first_wheel, sources):
 
 
 @pytest.fixture
-def findings(wheel, first_wheel, shipped, sources, tmp_path):
+def findings(wheel, first_wheel, sources, tmp_path):
     """What the audit says of the wheel when the matrix promises something else."""
-    cuobjdump = toolchains.cuobjdump(Cache(default_root()), Log(tmp_path / "log"), shipped.toolkits)
+    toolkit = first_wheel.distribution.toolkit
+    cuobjdump = toolchains.cuobjdump(Cache(default_root()), Log(tmp_path / "log"), toolkit)
 
     def audit_as(**changes):
         target = replace(first_wheel, distribution=replace(first_wheel.distribution, **changes))
