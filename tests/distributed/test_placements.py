@@ -213,15 +213,15 @@ def test_partial_parameters_are_refused(world, name):
         optimizer.step()
 
 
-@pytest.mark.parametrize("world", [2])
+@pytest.mark.parametrize("world", [4])
 def test_state_in_another_placement_is_moved(world):
-    mesh = line()
-    twins = Twins([((4, 4), mesh, [Shard(0)])], LAMB).train(1)
+    mesh, placements = square(), (Shard(0), Shard(1))
+    twins = Twins([((4, 4), mesh, placements)], LAMB).train(1)
     entry = twins.optimizer.state[twins.params[0]]
-    entry["exp_avg"] = entry["exp_avg"].redistribute(mesh, [Shard(1)])
-    entry["exp_avg_sq"] = entry["exp_avg_sq"].redistribute(mesh, [Replicate()])
+    # Its shards have the right shape, and hold other elements.
+    entry["exp_avg"] = entry["exp_avg"].redistribute(mesh, placements[::-1])
     twins.train(1).assert_equal()
-    assert entry["exp_avg"].placements == entry["exp_avg_sq"].placements == (Shard(0),)
+    assert entry["exp_avg"].placements == placements
 
 
 @pytest.mark.parametrize("world", [2])
