@@ -16,14 +16,12 @@ def make_trainer(output_dir: str = "trainer-output", steps: int = 60) -> Trainer
     excerpts = torch.tensor(list(topics["types"].encode())).unfold(0, 64, 64)
     return Trainer(
         GPT2LMHeadModel(config),
-        # The optimizer clips, within its own kernels, so the Trainer need not.
-        TrainingArguments(
-            output_dir, max_steps=steps, max_grad_norm=0, logging_steps=0.1, save_steps=0.5
-        ),
+        # The Trainer takes the gradients' norm for its log in any case, so let it clip too.
+        TrainingArguments(output_dir, max_steps=steps, logging_steps=0.1, save_steps=0.5),
         train_dataset=[{"input_ids": tokens, "labels": tokens} for tokens in excerpts],
         # Given a class, the Trainer still exempts biases and norms from weight decay. It takes
         # the decay from TrainingArguments, and everything else from here.
-        optimizer_cls_and_kwargs=(fusedopt.AdamW, {"lr": 3e-3, "max_grad_norm": 1.0}),
+        optimizer_cls_and_kwargs=(fusedopt.AdamW, {"lr": 3e-3}),
     )
 
 

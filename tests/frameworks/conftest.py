@@ -29,7 +29,7 @@ def switch_to_torch(monkeypatch):
     """After a call, `fusedopt.AdamW` is torch's, with torch's clipping before each step."""
 
     class ClippedAdamW(torch.optim.AdamW):
-        def __init__(self, params, max_grad_norm, amp_scaling=None, **options):
+        def __init__(self, params, max_grad_norm=torch.inf, amp_scaling=None, **options):
             super().__init__(params, **options)
             self.max_grad_norm = max_grad_norm
 
