@@ -14,6 +14,7 @@ from ci.toolchains import PIP
 from ci.workshop import Workshop
 
 _FIRST_STEPS = Path(__file__).with_name("first_steps.py")
+_USE_AN_OPTIMIZER = "import torch; torch.optim.AdamW([torch.zeros(1)]).step()"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ def install_torch(
     # The optimizers of older releases import these without declaring them.
     packages = [f"torch=={minor}.*", "packaging", "setuptools"]
     shop.log.run(*PIP, f"--python={folder}", "install", *options, *packages)
+    # The sandbox cannot write bytecode, so one use out here compiles just the modules that matter.
+    shop.log.run(folder / "bin" / "python", "-I", "-c", _USE_AN_OPTIMIZER)
     return InstalledTorch(interpreter, site_packages(folder))
 
 
