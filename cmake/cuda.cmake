@@ -61,6 +61,9 @@ endfunction()
 
 read_arch_list(FUSEDOPT_CUDA_ARCHS "${default_archs}" kernels_archs)
 string(REGEX MATCH "[0-9]+$" newest_arch "${kernels_archs}")
+if(newest_arch GREATER 90)
+  set(newest_arch 90)  # Nothing here needs more, and it serves more GPUs.
+endif()
 read_arch_list(FUSEDOPT_CUDA_PTX "${newest_arch}" kernels_ptx)
 if(NOT kernels_archs AND NOT kernels_ptx)
   message(FATAL_ERROR "FUSEDOPT_CUDA_ARCHS and FUSEDOPT_CUDA_PTX are both empty.")

@@ -1,103 +1,153 @@
 // Reads at::Tensor directly. Compiled against one torch release, and valid for that one alone.
+#include <pybind11/pybind11.h>
 #include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+#include <array>
 
 #include "binding/reader.h"
 
 namespace fusedopt {
 namespace {
 
-bool find_dtype(c10::ScalarType type, TensorView& view) {
-  view.is_complex = c10::isComplexType(type);
-  switch (type) {
-    case at::kFloat:
-    case at::kComplexFloat:
-      return view.dtype = DType::kFloat32, true;
-    case at::kBFloat16:
-      return view.dtype = DType::kBFloat16, true;
-    case at::kHalf:
-    case at::kComplexHalf:
-      return view.dtype = DType::kFloat16, true;
-    case at::kDouble:
-    case at::kComplexDouble:
-      return view.dtype = DType::kFloat64, true;
-    case at::kShort:
-      return view.dtype = DType::kInt16, true;
-    default:
-      return false;
-  }
-}
+struct KnownDType {
+  DType dtype;
+  bool is_complex;
+  uint8_t element_size;  // 0 for a dtype that the kernels lack.
+};
 
-Fault describe(const at::Tensor& tensor, TensorView& view) {
-  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+constexpr auto kDTypes = [] {
+  std::array<KnownDType, size_t(c10::ScalarType::NumOptions)> known{};
+  known[size_t(at::kFloat)] = {DType::kFloat32, false, 4};
+  known[size_t(at::kBFloat16)] = {DType::kBFloat16, false, 2};
+  known[size_t(at::kHalf)] = {DType::kFloat16, false, 2};
+  known[size_t(at::kDouble)] = {DType::kFloat64, false, 8};
+  known[size_t(at::kShort)] = {DType::kInt16, false, 2};
+  known[size_t(at::kComplexFloat)] = {DType::kFloat32, true, 8};
+  known[size_t(at::kComplexHalf)] = {DType::kFloat16, true, 4};
+  known[size_t(at::kComplexDouble)] = {DType::kFloat64, true, 16};
+  return known;
+}();
+
+// All of this follows from a tensor's dispatch keys, which are nearly always the last one's.
+Fault check_kind(const c10::TensorImpl& impl) {
   if (impl.is_python_dispatch()) return faults::kSubclass;
   if (impl.layout() != at::kStrided || impl.is_nested()) return faults::kNotStrided;
-  const c10::Device device = impl.device();
-  if (!device.is_cuda() && !device.is_cpu()) return faults::kDevice;
-  if (!find_dtype(tensor.scalar_type(), view)) return faults::kDType;
+  if (!impl.is_cuda() && !impl.is_cpu()) return faults::kDevice;
   if (impl.is_conj() || impl.is_neg()) return faults::kLazy;
-  view.count = impl.numel();
-  if (!impl.has_storage() || (view.count > 0 && impl.unsafe_storage().nbytes() == 0)) {
-    return faults::kNoMemory;
+  return impl.has_storage() ? nullptr : faults::kNoMemory;
+}
+
+FUSEDOPT_INLINE Fault describe(c10::TensorImpl& impl, c10::DispatchKeySet& good_keys,
+                               TensorView& view) {
+  if (C10_UNLIKELY(impl.key_set() != good_keys)) {
+    if (const Fault fault = check_kind(impl)) return fault;
+    good_keys = impl.key_set();
   }
-  view.data = static_cast<char*>(impl.mutable_data());
-  if (view.count > 0 && !view.data) return faults::kNoMemory;
-  view.device = device.is_cuda() ? device.index() : kCpu;
-  view.is_contiguous = impl.is_contiguous();
+  const KnownDType known = kDTypes[size_t(c10::typeMetaToScalarType(impl.dtype()))];
+  if (known.element_size == 0) return faults::kDType;
+  c10::StorageImpl* const storage = impl.unsafe_storage().unsafeGetStorageImpl();
+  char* const base = storage ? static_cast<char*>(storage->mutable_data()) : nullptr;
+  const int64_t count = impl.numel(), offset = impl.storage_offset();
+  if (count > 0 && (!base || storage->nbytes() == 0)) return faults::kNoMemory;
+
+  const c10::Device device = impl.device();
   const c10::IntArrayRef sizes = impl.sizes();
+  const bool is_contiguous = impl.is_contiguous();
+  view.strides = is_contiguous ? nullptr : impl.strides().data();
+  view.data = base + offset * known.element_size;
+  view.count = count;
+  view.device = device.is_cuda() ? device.index() : kCpu;
+  view.dtype = known.dtype;
+  view.is_complex = known.is_complex;
+  view.is_contiguous = is_contiguous;
   view.dim = static_cast<int>(sizes.size());
   view.sizes = sizes.data();
-  view.strides = view.is_contiguous ? nullptr : impl.strides().data();
   return nullptr;
 }
 
-// isinstance() on torch's metaclass is slow, and a step meets the same two types over and over.
+// THPVariable_Check would go through isinstance() and torch's metaclass.
 bool is_tensor(PyObject* object) {
-  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(THPVariableClass));
+  auto* const tensor_type = reinterpret_cast<PyTypeObject*>(THPVariableClass);
+  return Py_TYPE(object) == tensor_type || Py_TYPE(object)->tp_base == tensor_type ||
+         PyObject_TypeCheck(object, tensor_type);
+}
+
+c10::TensorImpl& impl_of(PyObject* tensor) {
+  return *THPVariable_Unpack(tensor).unsafeGetTensorImpl();
+}
+
+constexpr size_t kCacheLine = 64;
+
+// Inlined by force: gcc drops calls to a function that does nothing but prefetch.
+FUSEDOPT_INLINE void prefetch_bytes(const void* object, size_t size) {
+  const auto address = reinterpret_cast<uintptr_t>(object);
+#pragma GCC unroll 8
+  for (size_t offset = 0; offset < size + kCacheLine; offset += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + std::min(offset, size - 1)));
+  }
 }
 
 }  // namespace
 
 struct Reader::Held {
-  Fault read(const at::Tensor& tensor, TensorView& view) {
-    const Fault fault = describe(tensor, view);
-    if (!fault && view.device == kCpu) alive.push_back(tensor);
-    return fault;
-  }
-
-  ~Held() {
-    for (PyObject* tensor : written) Py_DECREF(tensor);
-  }
-
-  std::vector<at::Tensor> alive;
-  std::vector<PyObject*> written;
+  c10::DispatchKeySet good_keys{c10::DispatchKeySet::FULL};  // No tensor has them all.
+  std::vector<pybind11::object> alive, written;
+  std::vector<at::Tensor> alive_grads;  // They may have no Python object.
 };
 
 void Reader::initialize() {}
 Reader::Reader() : held_(std::make_unique<Held>()) {}
 Reader::~Reader() = default;
 Reader::Scope::Scope() = default;
-Reader::Scope::~Scope() = default;
+Reader::Scope::~Scope() { Py_XDECREF(context_); }
+
+// One link of every chain at a time, so that the misses of different tensors overlap.
+void Reader::prefetch(PyObject* const* objects, size_t count) {
+  constexpr size_t kMost = 256;
+  const c10::TensorImpl* impls[kMost];
+  size_t tensors = 0;
+  for (size_t i = 0; i < std::min(count, kMost / 2); ++i) {
+    if (is_tensor(objects[i]))
+      prefetch_bytes(impls[tensors++] = &impl_of(objects[i]), sizeof(c10::TensorImpl));
+  }
+  const size_t given = tensors;
+  for (size_t i = 0; i < tensors; ++i) {
+    prefetch_bytes(impls[i]->unsafe_storage().unsafeGetStorageImpl(), kCacheLine);
+    if (i >= given || !impls[i]->autograd_meta()) continue;
+    const c10::VariableVersion& version = impls[i]->version_counter();
+    if (version.enabled()) version.current_version();  // Its address is private; a load will do.
+    const at::Tensor& grad = impls[i]->grad();
+    if (grad.defined())
+      prefetch_bytes(impls[tensors++] = grad.unsafeGetTensorImpl(), sizeof(c10::TensorImpl));
+  }
+}
 
 Fault Reader::read(PyObject* tensor, TensorView& view) {
-  return is_tensor(tensor) ? held_->read(THPVariable_Unpack(tensor), view) : faults::kNotATensor;
+  const Fault fault =
+      is_tensor(tensor) ? describe(impl_of(tensor), held_->good_keys, view) : faults::kNotATensor;
+  if (!fault && view.device == kCpu) {
+    held_->alive.push_back(pybind11::reinterpret_borrow<pybind11::object>(tensor));
+  }
+  return fault;
 }
 
 bool Reader::read_grad(PyObject* param, TensorView& view, Fault& fault) {
   if (!is_tensor(param)) return fault = faults::kNotATensor, true;
-  const at::Tensor& grad = THPVariable_Unpack(param).unsafeGetTensorImpl()->grad();
+  const at::Tensor& grad = impl_of(param).grad();
   if (!grad.defined()) return false;
-  fault = held_->read(grad, view);
+  fault = describe(*grad.unsafeGetTensorImpl(), held_->good_keys, view);
+  if (!fault && view.device == kCpu) held_->alive_grads.push_back(grad);
   return true;
 }
 
 void Reader::will_write(PyObject* tensor) {
-  held_->written.push_back(tensor);
-  Py_INCREF(tensor);
+  held_->written.push_back(pybind11::reinterpret_borrow<pybind11::object>(tensor));
 }
 
 void Reader::mark_written() {
-  for (PyObject* tensor : held_->written) {
-    c10::TensorImpl& impl = *THPVariable_Unpack(tensor).unsafeGetTensorImpl();
+  for (const pybind11::object& tensor : held_->written) {
+    c10::TensorImpl& impl = impl_of(tensor.ptr());
     if (impl.version_counter().enabled()) impl.bump_version();  // Inference tensors have none.
   }
 }

@@ -1,10 +1,11 @@
-// Reads tensors through their Python methods, so it works with any torch from 2.1 on.
+// Reads tensors through Python's C API alone, so it works with any torch from 2.1 on.
 //
-// Each call into torch costs tens of nanoseconds and a step makes thousands. So the descriptors are
-// looked up once, and questions that only an unusual tensor can answer "yes" to are asked only of
-// tensors that look unusual.
+// Each call into torch costs up to a tenth of a microsecond and a step makes thousands. So it uses
+// DLPack's exchange interface where torch has it, and otherwise descriptors that it looks up once.
+// Questions that only an unusual tensor can answer "yes" to are asked only of those that look it.
 #include <pybind11/pybind11.h>
 
+#include "binding/dlpack_exchange.h"
 #include "binding/reader.h"
 
 namespace py = pybind11;
@@ -48,6 +49,7 @@ struct Torch {
   py::object disable_torch_function = module.attr("_C").attr("DisableTorchFunction");
   py::object increment_version = module.attr("autograd").attr("graph").attr("increment_version");
   bool increments_lists = accepts_list(increment_version);
+  dlpack::Describe exchange = find_exchange(tensor);
 
   Property grad{tensor.attr("grad")}, dtype{tensor.attr("dtype")}, shape{tensor.attr("shape")},
       device{tensor.attr("device")}, layout{tensor.attr("layout")},
@@ -69,6 +71,13 @@ struct Torch {
   // Parsing a torch.device is slow; comparing it with the last one is not.
   py::object last_device = module.attr("device")("cpu");
   int last_device_index = kCpu;
+
+  static dlpack::Describe find_exchange(const py::object& tensor_class) {
+    const py::object capsule = py::getattr(tensor_class, dlpack::kAttribute, py::none());
+    if (!PyCapsule_IsValid(capsule.ptr(), dlpack::kCapsuleName)) return nullptr;
+    return dlpack::find_describe(
+        static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName)));
+  }
 
   static bool accepts_list(const py::object& function) {
     try {
@@ -142,17 +151,58 @@ bool is_freed(PyObject* tensor, const TensorView& view) {
   return address == 0 || address == torch->storage_offset(tensor).cast<uintptr_t>() * element_size;
 }
 
-// Only complex tensors are conjugated, and only their imaginary parts, which have gaps, negated.
+// Only complex tensors are conjugated, and only their imaginary parts are negated. Those have gaps,
+// or a single element that lies in the second half of a complex number.
 bool is_lazy(PyObject* tensor, const TensorView& view) {
   if (view.is_complex && is_true(torch->is_conj(tensor))) return true;
-  return (!view.is_contiguous || view.count == 1) && is_true(torch->is_neg(tensor));
+  const bool second_half = reinterpret_cast<uintptr_t>(view.data) & size_of(view.dtype);
+  return (!view.is_contiguous || (view.count == 1 && second_half)) &&
+         is_true(torch->is_neg(tensor));
+}
+
+bool find_dtype(const dlpack::Tensor& tensor, TensorView& view) {
+  view.is_complex = tensor.code == dlpack::kComplex;
+  const int bits = view.is_complex ? tensor.bits / 2 : tensor.bits;
+  if (tensor.code == dlpack::kFloat || view.is_complex) {
+    view.dtype = bits == 64 ? DType::kFloat64 : bits == 32 ? DType::kFloat32 : DType::kFloat16;
+  } else if (tensor.code == dlpack::kBFloat || tensor.code == dlpack::kInt) {
+    view.dtype = tensor.code == dlpack::kInt ? DType::kInt16 : DType::kBFloat16;
+  } else {
+    return false;
+  }
+  return bits == 8 * size_of(view.dtype) && tensor.lanes == 1;
+}
+
+// Returns false for anything but a plain case, and leaves finding the cause to the slower way.
+bool describe_by_exchange(PyObject* object, TensorView& view) {
+  dlpack::Tensor tensor;
+  if (!torch->exchange) return false;
+  if (torch->exchange(object, &tensor) != 0) return PyErr_Clear(), false;
+  const bool is_cuda = tensor.device_type == dlpack::kDeviceCuda;
+  if (!is_cuda && tensor.device_type != dlpack::kDeviceCpu) return false;
+  if (!tensor.data || !find_dtype(tensor, view) || (tensor.dim > 0 && !tensor.strides))
+    return false;
+  view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  view.device = is_cuda ? tensor.device_index : kCpu;
+  view.dim = tensor.dim;
+  view.sizes = tensor.sizes;
+  view.strides = tensor.strides;
+  view.count = 1;
+  view.is_contiguous = true;
+  for (int axis = tensor.dim - 1; axis >= 0; --axis) {
+    view.is_contiguous &= tensor.sizes[axis] == 1 || tensor.strides[axis] == view.count;
+    view.count *= tensor.sizes[axis];
+  }
+  return view.count > 0;
 }
 
 Fault describe_strided(PyObject* tensor, TensorView& view) {
-  if (!find_device(tensor, view)) return faults::kDevice;
-  if (!find_dtype(tensor, view)) return faults::kDType;
-  view.data = static_cast<char*>(PyLong_AsVoidPtr(torch->data_ptr(tensor).ptr()));
-  find_shape(tensor, view);
+  if (!describe_by_exchange(tensor, view)) {
+    if (!find_device(tensor, view)) return faults::kDevice;
+    if (!find_dtype(tensor, view)) return faults::kDType;
+    view.data = static_cast<char*>(PyLong_AsVoidPtr(torch->data_ptr(tensor).ptr()));
+    find_shape(tensor, view);
+  }
   if (is_lazy(tensor, view)) return faults::kLazy;
   return is_freed(tensor, view) ? faults::kNoMemory : nullptr;
 }
@@ -192,6 +242,9 @@ Reader::Scope::~Scope() {
   const auto context = py::reinterpret_steal<py::object>(context_);
   context.attr("__exit__")(py::none(), py::none(), py::none());
 }
+
+// What lies behind a Python object is torch's secret.
+void Reader::prefetch(PyObject* const*, size_t) {}
 
 Fault Reader::read(PyObject* tensor, TensorView& view) {
   const Fault fault = describe(tensor, view);

@@ -62,8 +62,11 @@ class Reader {
     Scope& operator=(const Scope&) = delete;
 
    private:
-    [[maybe_unused]] PyObject* context_ = nullptr;
+    PyObject* context_ = nullptr;
   };
+
+  // A hint that these objects, which need not be tensors, are about to be read.
+  static void prefetch(PyObject* const* objects, size_t count);
 
   Fault read(PyObject* tensor, TensorView& view);
 

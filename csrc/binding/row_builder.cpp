@@ -12,9 +12,9 @@ bool is_half(DType dtype) { return dtype == DType::kBFloat16 || dtype == DType::
 
 }  // namespace
 
-Refusal RowBuilder::build(PyObject* param, Fault grad_fault, const StateSource& state,
-                          const Storage& storage, Row& row) {
-  if (const Fault fault = check_param(param)) return {kParam, fault};
+Refusal RowBuilder::build(const Tensors& tensors, Fault grad_fault, const Storage& storage,
+                          Row& row) {
+  if (const Fault fault = check_param(tensors[kParam])) return {kParam, fault};
   if (grad_fault) return {kGrad, grad_fault};
   if (!is_float(grad_)) return {kGrad, faults::kDType};
   if (const Fault fault = check_like_param(grad_)) return {kGrad, fault};
@@ -26,8 +26,8 @@ Refusal RowBuilder::build(PyObject* param, Fault grad_fault, const StateSource& 
   layout.param = layout.extra = param_.dtype;
   layout.grad = grad_.dtype;
   layout.amsgrad = storage.amsgrad;
-  if (const Refusal refusal = read_moments(state, row); refusal.fault) return refusal;
-  if (const Refusal refusal = read_extra(state, storage, row); refusal.fault) return refusal;
+  if (const Refusal refusal = read_moments(tensors, row); refusal.fault) return refusal;
+  if (const Refusal refusal = read_extra(tensors, storage, row); refusal.fault) return refusal;
 
   const bool rounds_param = layout.format == Format::kPlain && is_half(layout.param);
   if (storage.stochastic_rounding && rounds_param && layout.param == DType::kFloat16) {
@@ -35,7 +35,7 @@ Refusal RowBuilder::build(PyObject* param, Fault grad_fault, const StateSource& 
   }
   layout.stochastic =
       storage.stochastic_rounding && (rounds_param || layout.state == DType::kBFloat16);
-  return {kStep, storage.own_step ? read_step(state.find(kStep), row) : nullptr};
+  return {kStep, storage.own_step ? read_step(tensors[kStep], row) : nullptr};
 }
 
 void RowBuilder::describe_strides(Row& row, std::vector<Dim>& dims) const {
@@ -66,9 +66,9 @@ Fault RowBuilder::read_state(PyObject* tensor, void*& data) {
   return order_.is_dense(state_) ? nullptr : "is not laid out like the parameter";
 }
 
-Refusal RowBuilder::read_moments(const StateSource& state, Row& row) {
+Refusal RowBuilder::read_moments(const Tensors& tensors, Row& row) {
   const auto read = [&](Role role, void*& data) -> Refusal {
-    if (const Fault fault = read_state(state.find(role), data)) return {role, fault};
+    if (const Fault fault = read_state(tensors[role], data)) return {role, fault};
     if (role == kExpAvg) row.layout.state = state_.dtype;
     return {role, is_float(state_) && state_.dtype == row.layout.state ? nullptr : kWrongDType};
   };
@@ -79,9 +79,9 @@ Refusal RowBuilder::read_moments(const StateSource& state, Row& row) {
 }
 
 // Chooses the storage format, and reads its second array.
-Refusal RowBuilder::read_extra(const StateSource& state, const Storage& storage, Row& row) {
+Refusal RowBuilder::read_extra(const Tensors& tensors, const Storage& storage, Row& row) {
   const auto use = [&](Format format, Role role, auto accepts) -> Refusal {
-    if (const Fault fault = read_state(state.find(role), row.extra)) return {role, fault};
+    if (const Fault fault = read_state(tensors[role], row.extra)) return {role, fault};
     row.layout.format = format;
     row.layout.extra = state_.dtype;
     return {role, accepts(state_.dtype) ? nullptr : kWrongDType};

@@ -2,6 +2,7 @@
 // that the kernels rely on is tested here, on every step.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "binding/geometry.h"
@@ -31,6 +32,13 @@ constexpr const char* kRoleNames[kRoleCount] = {"param",      "grad",           
 // A group's options that decide what state there is. fusedopt/_hyper.py says what each means.
 struct Storage {
   bool amsgrad, master_weights, stochastic_rounding, own_step, mirror;
+
+  bool may_have(Role role) const {
+    if (role == kMaxExpAvgSq) return amsgrad;
+    if (role == kStep) return own_step;
+    if (role == kRemainder || role == kMaster) return master_weights;
+    return role != kMirror || mirror;
+  }
 };
 
 struct Refusal {
@@ -38,14 +46,8 @@ struct Refusal {
   Fault fault;  // Null if the parameter is accepted.
 };
 
-// Finds the state tensor for a role; null if there is none.
-class StateSource {
- public:
-  virtual PyObject* find(Role role) const = 0;
-
- protected:
-  ~StateSource() = default;
-};
+// Borrowed references; null for a tensor that is not there.
+using Tensors = std::array<PyObject*, kRoleCount>;
 
 class RowBuilder {
  public:
@@ -55,8 +57,7 @@ class RowBuilder {
   TensorView& grad() { return grad_; }
 
   // Fills all of `row` but its dims, group and index.
-  Refusal build(PyObject* param, Fault grad_fault, const StateSource& state, const Storage& storage,
-                Row& row);
+  Refusal build(const Tensors& tensors, Fault grad_fault, const Storage& storage, Row& row);
 
   // After a successful build.
   int device() const { return param_.device; }
@@ -66,8 +67,8 @@ class RowBuilder {
   Fault check_param(PyObject* param);
   Fault check_like_param(const TensorView& view) const;
   Fault read_state(PyObject* tensor, void*& data);
-  Refusal read_moments(const StateSource& state, Row& row);
-  Refusal read_extra(const StateSource& state, const Storage& storage, Row& row);
+  Refusal read_moments(const Tensors& tensors, Row& row);
+  Refusal read_extra(const Tensors& tensors, const Storage& storage, Row& row);
   Fault read_step(PyObject* tensor, Row& row);
 
   Reader& reader_;

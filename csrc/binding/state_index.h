@@ -18,12 +18,19 @@ class StateIndex {
     unordered_.clear();
   }
 
-  // Returns a borrowed reference, or null.
-  PyObject* find(PyObject* param) {
+  // State is made in the order of the parameters, so the next entry is nearly always the one.
+  // Like search(), this returns a borrowed reference, or null.
+  PyObject* next_if_for(PyObject* param) {
     PyObject *key, *value;
+    Py_ssize_t after = position_;
+    if (!PyDict_Next(dict_, &after, &key, &value) || key != param) return nullptr;
+    position_ = after;
+    return value;
+  }
+
+  PyObject* search(PyObject* param) {
     if (unordered_.empty()) {
-      // State is made in the order of the parameters, so the next entry is nearly always the one.
-      if (PyDict_Next(dict_, &position_, &key, &value) && key == param) return value;
+      PyObject *key, *value;
       unordered_.reserve(PyDict_Size(dict_));
       for (Py_ssize_t i = 0; PyDict_Next(dict_, &i, &key, &value);) unordered_[key] = value;
     }

@@ -1,5 +1,6 @@
 #include "binding/step.h"
 
+#include <algorithm>
 #include <array>
 
 namespace py = pybind11;
@@ -23,35 +24,35 @@ PyObject* item_or_null(PyObject* dict, Role role) {
   return item;
 }
 
-class StateDict final : public StateSource {
- public:
-  explicit StateDict(PyObject* entry) : entry_(entry && PyDict_Check(entry) ? entry : nullptr) {}
-  PyObject* find(Role role) const override { return entry_ ? item_or_null(entry_, role) : nullptr; }
+void read_entry(PyObject* entry, const Storage& storage, Tensors& tensors) {
+  const bool is_dict = entry && PyDict_Check(entry);
+#pragma GCC unroll 16
+  for (int role = kExpAvg; role < kRoleCount; ++role) {
+    const bool wanted = is_dict && storage.may_have(Role(role));
+    tensors[role] = wanted ? item_or_null(entry, Role(role)) : nullptr;
+  }
+}
 
- private:
-  PyObject* entry_;
-};
-
-class Columns final : public StateSource {
- public:
-  Columns(const py::dict& columns, size_t length) {
-    for (int role = 0; role < kRoleCount; ++role) {
-      PyObject* list = lists_[role] = item_or_null(columns.ptr(), Role(role));
-      if (list ? !PyList_Check(list) || size_t(PyList_GET_SIZE(list)) != length : role <= kGrad) {
-        throw py::value_error(std::string(kRoleNames[role]) + " needs one tensor per parameter");
+// Reading a tensor is a chain of cache misses, so parameters go through in chunks: first find the
+// chunk's tensors, then prefetch them all, then read them.
+template <class Find, class Read>
+void in_chunks(size_t count, Find find, Read read) {
+  constexpr size_t kChunk = 16;
+  std::array<Tensors, kChunk> chunk;
+  std::array<PyObject*, kChunk * kRoleCount> present;
+  for (size_t first = 0; first < count; first += kChunk) {
+    const size_t size = std::min(kChunk, count - first);
+    size_t found = 0;
+    for (size_t i = 0; i < size; ++i) {
+      find(first + i, chunk[i]);
+      for (PyObject* tensor : chunk[i]) {
+        if (tensor) __builtin_prefetch(present[found++] = tensor);
       }
     }
+    Reader::prefetch(present.data(), found);
+    for (size_t i = 0; i < size; ++i) read(first + i, chunk[i]);
   }
-
-  PyObject* find(Role role) const override {
-    return lists_[role] ? PyList_GET_ITEM(lists_[role], position) : nullptr;
-  }
-
-  size_t position = 0;
-
- private:
-  PyObject* lists_[kRoleCount];
-};
+}
 
 }  // namespace
 
@@ -59,30 +60,46 @@ void Step::add_group(uint32_t group, const Storage& storage, uint32_t first_inde
                      const py::list& params, const py::dict& state) {
   const Reader::Scope scope;
   if (state_index_.dict() != state.ptr()) state_index_.reset(state.ptr());
-  for (size_t i = 0; i < params.size(); ++i) {
-    PyObject* param = PyList_GET_ITEM(params.ptr(), i);
+  const size_t count = params.size();
+  const auto find = [&](size_t i, Tensors& tensors) {
+    tensors[kParam] = PyList_GET_ITEM(params.ptr(), i);
+    tensors[kGrad] = nullptr;
+    read_entry(state_index_.next_if_for(tensors[kParam]), storage, tensors);
+  };
+  in_chunks(count, find, [&](size_t i, Tensors& tensors) {
     Fault grad_fault;
-    if (!reader_.read_grad(param, builder_.grad(), grad_fault)) continue;
-    add({group, uint32_t(first_index + i), 0, params.size() - i}, param, grad_fault,
-        StateDict(state_index_.find(param)), storage);
-  }
+    if (!reader_.read_grad(tensors[kParam], builder_.grad(), grad_fault)) return;
+    if (!tensors[kExpAvg]) read_entry(state_index_.search(tensors[kParam]), storage, tensors);
+    add({group, uint32_t(first_index + i), 0, count - i}, tensors, grad_fault, storage);
+  });
 }
 
 void Step::add_columns(uint32_t group, const Storage& storage, const py::list& indices,
                        const py::dict& columns, int sharding) {
   const Reader::Scope scope;
-  Columns tensors(columns, indices.size());
-  for (size_t& i = tensors.position; i < indices.size(); ++i) {
-    const Fault grad_fault = reader_.read(tensors.find(kGrad), builder_.grad());
-    add({group, indices[i].cast<uint32_t>(), sharding, indices.size() - i}, tensors.find(kParam),
-        grad_fault, tensors, storage);
+  const size_t count = indices.size();
+  Tensors lists;
+  for (int role = 0; role < kRoleCount; ++role) {
+    PyObject* list = lists[role] = item_or_null(columns.ptr(), Role(role));
+    if (list ? !PyList_Check(list) || size_t(PyList_GET_SIZE(list)) != count : role <= kGrad) {
+      throw py::value_error(std::string(kRoleNames[role]) + " needs one tensor per parameter");
+    }
   }
+  const auto find = [&](size_t i, Tensors& tensors) {
+    for (int role = 0; role < kRoleCount; ++role) {
+      tensors[role] = lists[role] ? PyList_GET_ITEM(lists[role], i) : nullptr;
+    }
+  };
+  in_chunks(count, find, [&](size_t i, const Tensors& tensors) {
+    const Fault grad_fault = reader_.read(tensors[kGrad], builder_.grad());
+    add({group, indices[i].cast<uint32_t>(), sharding, count - i}, tensors, grad_fault, storage);
+  });
 }
 
-void Step::add(const Origin& origin, PyObject* param, Fault grad_fault, const StateSource& state,
+void Step::add(const Origin& origin, const Tensors& tensors, Fault grad_fault,
                const Storage& storage) {
   Row row{};
-  const Refusal refusal = builder_.build(param, grad_fault, state, storage, row);
+  const Refusal refusal = builder_.build(tensors, grad_fault, storage, row);
   if (refusal.fault) {
     return refusals_.append(py::make_tuple(origin.index, kRoleNames[refusal.role], refusal.fault));
   }
@@ -91,8 +108,8 @@ void Step::add(const Origin& origin, PyObject* param, Fault grad_fault, const St
   row.group = origin.group;
   row.index = origin.index;
   part.add(row);
-  reader_.will_write(param);
-  if (storage.mirror) reader_.will_write(state.find(kMirror));
+  reader_.will_write(tensors[kParam]);
+  if (storage.mirror) reader_.will_write(tensors[kMirror]);
 }
 
 Part& Step::part_for(int device, const Origin& origin) {

@@ -20,7 +20,7 @@ class Step {
   void add_group(uint32_t group, const Storage& storage, uint32_t first_index,
                  const pybind11::list& params, const pybind11::dict& state);
 
-  // Tensors given outright: for each role's name a list as long as `indices`, None for a gap.
+  // Tensors given outright: for each role's name a list as long as `indices`.
   void add_columns(uint32_t group, const Storage& storage, const pybind11::list& indices,
                    const pybind11::dict& columns, int sharding);
 
@@ -36,8 +36,7 @@ class Step {
     size_t still_to_come;
   };
 
-  void add(const Origin& origin, PyObject* param, Fault grad_fault, const StateSource& state,
-           const Storage& storage);
+  void add(const Origin& origin, const Tensors& tensors, Fault grad_fault, const Storage& storage);
   Part& part_for(int device, const Origin& origin);
 
   Reader reader_;

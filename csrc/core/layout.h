@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "core/target.h"
 
@@ -31,10 +32,8 @@ struct Layout {
     return param == DType::kFloat64 || grad == DType::kFloat64 || state == DType::kFloat64;
   }
 
-  constexpr bool operator==(const Layout& other) const {
-    return param == other.param && grad == other.grad && state == other.state &&
-           format == other.format && extra == other.extra && stochastic == other.stochastic &&
-           amsgrad == other.amsgrad && strided == other.strided;
+  bool operator==(const Layout& other) const {
+    return std::memcmp(this, &other, sizeof(Layout)) == 0;
   }
 };
 

@@ -18,11 +18,13 @@ struct Fixed {
   using Real = float;
   static constexpr bool kFixed = true;
   static constexpr int kWidestElement = size_of(kState);
+  static constexpr bool kLayerwise =
+      kState == DType::kFloat32 && (kFormat == Format::kPlain || kFormat == Format::kRemainder);
 
   FUSEDOPT_ANYWHERE static constexpr Layout layout(const Layout&) {
     return {kParam, kParam, kState, kFormat, kExtra, kStochastic, false, false};
   }
-  static constexpr bool serves(const Layout& wanted) { return wanted == layout(wanted); }
+  static bool serves(const Layout& wanted) { return wanted == layout(wanted); }
 };
 
 template <class Arithmetic>
@@ -30,6 +32,7 @@ struct Any {
   using Real = Arithmetic;
   static constexpr bool kFixed = false;
   static constexpr int kWidestElement = sizeof(Real);
+  static constexpr bool kLayerwise = true;
 
   FUSEDOPT_ANYWHERE static constexpr Layout layout(const Layout& actual) { return actual; }
   static constexpr bool serves(const Layout& wanted) {
@@ -37,10 +40,10 @@ struct Any {
   }
 };
 
-// Layer-wise rules take three kernels a variant, and are seldom run with bf16 moments.
+// Layer-wise rules take three kernels a variant, so only their commonest layouts get their own.
 template <class Rule, class Variant>
 using VariantFor =
-    std::conditional_t<Rule::kLayerwise && Variant::kWidestElement == 2, Any<float>, Variant>;
+    std::conditional_t<Rule::kLayerwise && !Variant::kLayerwise, Any<float>, Variant>;
 
 template <class... Variant>
 struct VariantList {
@@ -58,9 +61,12 @@ struct VariantList {
   }
 };
 
+// Any<double> stays last: the GPU's workspace counts on it.
 using Variants =
     VariantList<Fixed<DType::kFloat32, DType::kFloat32>, Fixed<DType::kBFloat16, DType::kBFloat16>,
                 Fixed<DType::kBFloat16, DType::kFloat32, Format::kRemainder, DType::kInt16>,
+                Fixed<DType::kFloat32, DType::kFloat32, Format::kMirror, DType::kBFloat16>,
+                Fixed<DType::kFloat16, DType::kFloat32, Format::kMaster, DType::kFloat32>,
                 Fixed<DType::kBFloat16, DType::kBFloat16, Format::kPlain, DType::kBFloat16, true>,
                 Any<float>, Any<double>>;
 

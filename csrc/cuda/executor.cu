@@ -1,7 +1,6 @@
 // Runs a step on one GPU: upload, [gradient norm], prepare, and then each batch's kernels. Nothing
 // here waits for the device, and the number of launches does not depend on the number of tensors.
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -15,6 +14,7 @@
 #include "cuda/kernels/resident.cuh"
 #include "cuda/kernels/two_pass.cuh"
 #include "cuda/kernels/upload.cuh"
+#include "cuda/workspace_layout.h"
 
 namespace fusedopt::cuda {
 namespace {
@@ -46,40 +46,6 @@ bool is_capturing(cudaStream_t stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-// Byte offsets of the workspace's arrays. Those before `uploaded` are also in the staging buffer.
-struct Offsets {
-  Offsets(const Plan& plan, size_t partial_sum_bytes) {
-    const auto take = [&](size_t bytes) {
-      return std::exchange(end, end + (bytes + kVectorBytes - 1) / kVectorBytes * kVectorBytes);
-    };
-    rows = take(plan.row_count() * sizeof(Row));
-    first_tiles = take(plan.first_tiles.size() * sizeof(uint32_t));
-    groups = take(plan.work.groups.size() * sizeof(Hyper));
-    dims = take(plan.work.dims.size() * sizeof(Dim));
-    blocks_done = take(sizeof(uint32_t));
-    uploaded = end;
-    skip = take(sizeof(bool));
-    coefficients = take(plan.row_count() * sizeof(AnyCoefficients));
-    rendezvous = take(plan.row_count() * sizeof(Rendezvous));
-    row_squares = take(plan.row_count() * sizeof(Squares<double>));
-    partial_sums = take(partial_sum_bytes);
-  }
-
-  Workspace within(char* base) const {
-    return {{reinterpret_cast<Row*>(base + rows), reinterpret_cast<uint32_t*>(base + first_tiles),
-             reinterpret_cast<Hyper*>(base + groups), reinterpret_cast<Dim*>(base + dims)},
-            reinterpret_cast<uint32_t*>(base + blocks_done),
-            reinterpret_cast<bool*>(base + skip),
-            reinterpret_cast<AnyCoefficients*>(base + coefficients),
-            reinterpret_cast<Rendezvous*>(base + rendezvous),
-            reinterpret_cast<Squares<double>*>(base + row_squares),
-            base + partial_sums};
-  }
-
-  size_t rows, first_tiles, groups, dims, blocks_done, uploaded;
-  size_t skip, coefficients, rendezvous, row_squares, partial_sums, end = 0;
-};
-
 template <class Rule>
 class GpuExecutor final : public Executor {
  public:
@@ -88,26 +54,23 @@ class GpuExecutor final : public Executor {
         gpu_(describe(device)),
         capturing_(is_capturing(stream)),
         // Graphs have no gaps to hide, and most drivers cannot capture an overlapped launch.
-        launch_{stream, gpu_.can_overlap && !capturing_ && xenv("X_PDL", 1)},
+        launch_{stream, gpu_.can_overlap && !capturing_},
         plan_(std::move(work), kTileSize,
               Rule::kLayerwise && !sharded ? resident_capacity(gpu_.limits) : 0),
-        offsets_(plan_, partial_sum_bytes()),
-        staging_(offsets_.uploaded) {
-    stage(offsets_.rows, plan_.work.rows);
-    stage(offsets_.first_tiles, plan_.first_tiles);
-    stage(offsets_.groups, plan_.work.groups);
-    stage(offsets_.dims, plan_.work.dims);
-    std::memset(staging_.data() + offsets_.blocks_done, 0, sizeof(uint32_t));
+        layout_(plan_, Rule::kLayerwise, gpu_.norm_blocks),
+        staging_(layout_.uploaded()) {
+    layout_.stage(plan_, staging_.data());
   }
 
-  size_t workspace_bytes() const override { return offsets_.end; }
+  size_t workspace_bytes() const override { return layout_.size(); }
 
   void start(void* workspace) override {
     const DeviceGuard guard(device_);
-    workspace_ = offsets_.within(static_cast<char*>(workspace));
+    workspace_ = layout_.within(static_cast<char*>(workspace));
     launch_(upload_kernel, kUploadBlocks, kUploadThreads,
             reinterpret_cast<const uint4*>(staging_.data()), static_cast<uint4*>(workspace),
-            uint32_t(offsets_.uploaded / sizeof(uint4)), staging_.unread_flags());
+            uint32_t(layout_.uploaded() / sizeof(uint4)),
+            uint32_t(layout_.zeroed() / sizeof(uint4)), staging_.unread_flags());
     capturing_ ? staging_.leave_to_graph(launch_.stream) : staging_.leave_to_kernel();
   }
 
@@ -163,26 +126,12 @@ class GpuExecutor final : public Executor {
     }
   }
 
-  size_t partial_sum_bytes() const {
-    size_t bytes = gpu_.norm_blocks * sizeof(double);
-    for (const Batch& batch : plan_.batches) {
-      const size_t per_tile = batch.is_double ? sizeof(Squares<double>) : sizeof(Squares<float>);
-      if (Rule::kLayerwise) bytes = std::max(bytes, batch.tile_count * per_tile);
-    }
-    return bytes;
-  }
-
-  template <class T>
-  void stage(size_t offset, const std::vector<T>& items) {
-    std::memcpy(staging_.data() + offset, items.data(), items.size() * sizeof(T));
-  }
-
   const int device_;
   const Gpu& gpu_;
   const bool capturing_;
   const Launcher launch_;
   const Plan plan_;
-  const Offsets offsets_;
+  const WorkspaceLayout layout_;
   StagingBuffer staging_;
   Workspace workspace_{};
   float* trust_ratios_ = nullptr;

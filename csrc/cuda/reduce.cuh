@@ -46,19 +46,4 @@ FUSEDOPT_INLINE T block_sum(T value, T (&per_warp)[kWarps]) {
   return in_first_warp() ? warp_sum(threadIdx.x < kWarps ? per_warp[threadIdx.x] : T{}) : T{};
 }
 
-// This thread's share, as one of `threads`, of sums that other blocks wrote. They are read from L2,
-// since L1 is not kept coherent.
-template <class Real>
-FUSEDOPT_INLINE Squares<double> gather_squares(const Squares<Real>* partials, uint32_t count,
-                                               uint32_t threads) {
-  using Pair = std::conditional_t<std::is_same_v<Real, float>, float2, double2>;
-  Squares<double> sum{};
-#pragma unroll 4
-  for (uint32_t i = threadIdx.x; i < count; i += threads) {
-    const Pair pair = __ldcg(reinterpret_cast<const Pair*>(partials + i));
-    sum = sum + Squares<double>{pair.x, pair.y};
-  }
-  return sum;
-}
-
 }  // namespace fusedopt::cuda

@@ -21,7 +21,7 @@ constexpr int kTileThreads = kTileSize / kLanes;
 // Blocks per multiprocessor that a kernel must fit: 64 registers a thread, or 128 for the variants
 // that carry every dtype.
 template <class Variant>
-constexpr int min_blocks(int threads) {
+FUSEDOPT_ANYWHERE constexpr int min_blocks(int threads) {
   return (Variant::kFixed ? 1024 : 512) / threads;
 }
 
@@ -55,21 +55,26 @@ FUSEDOPT_INLINE bool all_aligned(Pointer... pointer) {
   return (reinterpret_cast<uintptr_t>(pointer) | ...) % kVectorBytes == 0;
 }
 
-// Calls visit(Elements) for this thread's share of the span that starts at `place`.
-template <class Variant, int kThreads, int kRun, class Visitor>
-FUSEDOPT_INLINE void visit_elements(const Workspace& workspace, Place place, Visitor visit) {
-  using Whole = Window<kThreads, kRun, true>;
-  using Partial = Window<kThreads, kRun, false>;
-  const Row& row = workspace.table.rows[place.row];
-  const auto c = workspace.coefficients[place.row].as<typename Variant::Real>();
-  const int count = int(min(row.count - place.first, int64_t{Whole::kSpan}));
+// Calls visit(Elements) for this thread's share of the span that starts at element `first`.
+template <class Variant, class Shape, class Visitor>
+FUSEDOPT_INLINE void visit_elements(const Row& row, const Dim* dims,
+                                    const Coefficients<typename Variant::Real>& c, int64_t first,
+                                    Visitor visit) {
+  const int count = int(min(row.count - first, int64_t{Shape::kSpan}));
   if constexpr (Variant::kFixed) {
-    if (count == Whole::kSpan &&
+    if (count == Shape::kSpan &&
         all_aligned(row.param, row.grad, row.exp_avg, row.exp_avg_sq, row.extra)) {
-      return visit(Elements<Variant, Whole>(row, nullptr, c, Whole{place.first, count}));
+      return visit(Elements<Variant, Window<Shape, true>>(row, dims, c, {first, count}));
     }
   }
-  visit(Elements<Variant, Partial>(row, workspace.table.dims, c, Partial{place.first, count}));
+  visit(Elements<Variant, Window<Shape, false>>(row, dims, c, {first, count}));
+}
+
+template <class Variant, class Shape, class Visitor>
+FUSEDOPT_INLINE void visit_elements(const Workspace& workspace, Place place, Visitor visit) {
+  const auto c = workspace.coefficients[place.row].as<typename Variant::Real>();
+  visit_elements<Variant, Shape>(workspace.table.rows[place.row], workspace.table.dims, c,
+                                 place.first, visit);
 }
 
 }  // namespace fusedopt::cuda

@@ -1,6 +1,7 @@
 // Windows for the GPU (see core/pack.h). A block of kThreads covers kThreads * kLanes consecutive
 // elements. A thread's lanes are runs of kRun neighbours, dealt round the block, so that each
-// access of a warp is one contiguous span.
+// access of a warp is one contiguous span. Accesses use the default cache policy: the streaming
+// and no-allocate hints gain next to nothing in any kernel, and cost bandwidth in most.
 #pragma once
 
 #include <cstdint>
@@ -8,24 +9,23 @@
 
 #include "cuda/pack.cuh"
 
-#ifndef X_LD
-#define X_LD __ldca
-#endif
-#ifndef X_ST
-#define X_ST __stwb
-#endif
-
 namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
 
 constexpr int kVectorBytes = 16;
 
+template <int threads, int run>
+struct Shape {
+  static constexpr int kThreads = threads, kRun = run;
+  static constexpr int kSpan = kThreads * kLanes;
+};
+
 // A whole window lies inside its row, in aligned arrays, and is straight-line vector code. The
 // other kind decides run by run. Both give a lane the same element, so sums do not depend on where
 // an allocator put a tensor.
-template <int kThreads, int kRun, bool kWhole>
+template <class Shape, bool kWhole>
 struct Window {
-  static constexpr int kSpan = kThreads * kLanes;
+  static constexpr int kThreads = Shape::kThreads, kRun = Shape::kRun;
 
   int64_t first;
   int count;  // How many of the block's elements exist.
@@ -44,7 +44,7 @@ struct Window {
     for (int lane = 0; lane < kLanes; lane += kWidth<T>) {
       const T* source = address(array, lane);
       if (is_vector(source, lane)) {
-        const Vector<T> vector = X_LD(reinterpret_cast<const Vector<T>*>(source));
+        const Vector<T> vector = __ldca(reinterpret_cast<const Vector<T>*>(source));
         memcpy(&pack.lanes[lane], &vector, sizeof(vector));
       } else {
 #pragma unroll
@@ -62,7 +62,7 @@ struct Window {
       if (is_vector(target, lane)) {
         Vector<T> vector;
         memcpy(&vector, &pack.lanes[lane], sizeof(vector));
-        X_ST(reinterpret_cast<Vector<T>*>(target), vector);
+        __stwb(reinterpret_cast<Vector<T>*>(target), vector);
       } else {
 #pragma unroll
         for (int i = 0; i < kWidth<T>; ++i) {

@@ -1,32 +1,43 @@
 // The device memory that one step's kernels share.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/coefficients.h"
-#include "core/table.h"
+#include "core/plan.h"
 
 namespace fusedopt::cuda {
 
 constexpr int kTileSize = 4096;
 
-// Where the blocks that hold one row of the resident kernel meet.
-struct alignas(16) Rendezvous {
-  unsigned long long rate;  // Zero until the step size is known; then a flag above its bits.
-  uint32_t arrived;         // Tiles whose sums are in.
-};
+// A word that one block of the resident kernel posts for another.
+using Mailbox = unsigned long long;
+
+// Each batch has a region of its own in Workspace::tile_sum_bytes. Only the last can be float64.
+FUSEDOPT_ANYWHERE size_t tile_sums_offset(const Batch& batch) {
+  return (batch.first_tile + size_t{batch.is_double && batch.first_tile % 2}) * sizeof(Mailbox);
+}
 
 struct Workspace {
   // Copied from the host.
   Table table;
-  uint32_t* blocks_done;  // Of the norm kernel; arrives as zero.
 
-  // Written by the kernels.
+  // Zero when the step starts.
+  uint32_t* norm_blocks_done;
+  Mailbox* row_mailboxes;
+  char* tile_sum_bytes;  // Zeroed only as far as resident batches reach.
+
+  // Written before they are read.
   bool* skip;
   AnyCoefficients* coefficients;  // Per row.
-  Rendezvous* rendezvous;         // Per row.
   Squares<double>* row_squares;   // Per row, unless the caller holds them for shards.
-  void* partial_sums;             // Per block or per tile; each kernel uses it in turn.
+  double* norm_block_sums;
+
+  template <class Sums>
+  FUSEDOPT_ANYWHERE Sums* tile_sums(const Batch& batch) const {
+    return reinterpret_cast<Sums*>(tile_sum_bytes + tile_sums_offset(batch));
+  }
 };
 
 }  // namespace fusedopt::cuda

@@ -8,29 +8,24 @@
 #include "cuda/launch.cuh"
 #include "cuda/tiles.cuh"
 
-#ifndef X_THREADS
-#define X_THREADS 256
-#endif
-#ifndef X_RUN
-#define X_RUN 4
-#endif
-
 namespace fusedopt::cuda {
 
-constexpr int kElementwiseThreads = X_THREADS;
+// Registers come free only when a block's last warp ends, so small blocks keep more loads going.
+constexpr int kElementwiseThreads = 128;
 constexpr int kBlocksPerTile = kTileThreads / kElementwiseThreads;
 
 template <class Rule, class Variant>
 __global__ void __launch_bounds__(kElementwiseThreads, min_blocks<Variant>(kElementwiseThreads))
     elementwise_kernel(Workspace workspace, Batch batch) {
-  constexpr int kRun = Variant::kWidestElement == 2 ? 8 : X_RUN;
+  // Longer runs would have each access of the widest array fill only half of its sectors.
+  constexpr int kRun = Variant::kWidestElement == 2 ? 8 : 4;
   await_earlier_kernels();
   const bool skip = *workspace.skip;
   Place place = locate(workspace.table, batch, blockIdx.x / kBlocksPerTile);
   if (skip) return;
   place.first += blockIdx.x % kBlocksPerTile * (kTileSize / kBlocksPerTile);
-  visit_elements<Variant, kElementwiseThreads, kRun>(workspace, place,
-                                                     [](const auto& at) { update_pass<Rule>(at); });
+  visit_elements<Variant, Shape<kElementwiseThreads, kRun>>(
+      workspace, place, [](const auto& at) { update_pass<Rule>(at); });
 }
 
 template <class Rule, class Variant>

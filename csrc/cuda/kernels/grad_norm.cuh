@@ -17,8 +17,8 @@ constexpr int kNormThreads = kTileThreads / 2;
 template <bool kWhole, class Real>
 FUSEDOPT_INLINE double tile_grad_squares(const Array& grad, int64_t first, int count,
                                          Real inverse_scale) {
-  using Half = Window<kNormThreads, kSummingRun, kWhole>;
-  const Half lower{first, count}, upper{first + Half::kSpan, count - Half::kSpan};
+  using Half = Shape<kNormThreads, kSummingRun>;
+  const Window<Half, kWhole> lower{first, count}, upper{first + Half::kSpan, count - Half::kSpan};
   if constexpr (kWhole) {
     const Pack<Real> a = unscaled(lower, grad, inverse_scale);
     const Pack<Real> b = unscaled(upper, grad, inverse_scale);
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kNormThreads, 1024 / kNormThreads)
   __shared__ bool is_last;
   await_earlier_kernels();
   const double inverse_scale = 1 / grad_scale.read();
-  double* const block_sums = static_cast<double*>(workspace.partial_sums);
+  double* const block_sums = workspace.norm_block_sums;
 
   double sum = 0;
   for (uint32_t t = blockIdx.x; t < tiles; t += gridDim.x) {
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kNormThreads, 1024 / kNormThreads)
   if (threadIdx.x == 0) {
     block_sums[blockIdx.x] = sum;
     __threadfence();
-    is_last = atomicAdd(workspace.blocks_done, 1) == gridDim.x - 1;
+    is_last = atomicAdd(workspace.norm_blocks_done, 1) == gridDim.x - 1;
     __threadfence();
   }
   __syncthreads();

@@ -17,7 +17,6 @@ __global__ void __launch_bounds__(kRowThreads)
   const uint32_t r = blockIdx.x * kRowThreads + threadIdx.x;
   if (r >= rows) return;
   const bool skip = prepare_row(workspace.table, r, control, workspace.coefficients[r]);
-  workspace.rendezvous[r] = {};
   if (r == 0) *workspace.skip = skip;
 }
 

@@ -14,6 +14,7 @@
 
 namespace fusedopt::cuda {
 
+using TileShape = Shape<kTileThreads, kSummingRun>;
 constexpr int kSumThreads = 1024;
 
 template <class Real>
@@ -36,10 +37,10 @@ __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads
   const Place place = locate(workspace.table, batch, blockIdx.x);
   if (skip) return;
   Sums sums;
-  visit_elements<Variant, kTileThreads, kSummingRun>(
+  visit_elements<Variant, TileShape>(
       workspace, place, [&](const auto& at) { sums = squares_of(measure_pass<Rule>(at)); });
   sums = block_sum(sums, per_warp);
-  if (threadIdx.x == 0) static_cast<Sums*>(workspace.partial_sums)[blockIdx.x] = sums;
+  if (threadIdx.x == 0) workspace.tile_sums<Sums>(batch)[blockIdx.x] = sums;
 }
 
 // A block per row.
@@ -52,9 +53,14 @@ __global__ void __launch_bounds__(kSumThreads)
   const uint32_t r = batch.first_row + blockIdx.x;
   const uint32_t first = workspace.table.first_tiles[r];
   const uint32_t tiles = workspace.table.first_tiles[r + 1] - first;
-  const auto* partials = static_cast<const Squares<Real>*>(workspace.partial_sums);
-  const Squares<double> sums = block_sum(
-      gather_squares(partials + (first - batch.first_tile), tiles, kSumThreads), per_warp);
+  const auto* tile_sums = workspace.tile_sums<Squares<Real>>(batch) + (first - batch.first_tile);
+  Squares<double> sums{};
+#pragma unroll 8
+  for (uint32_t i = threadIdx.x; i < tiles; i += kSumThreads) {
+    const Squares<Real> tile = tile_sums[i];
+    sums = sums + Squares<double>{tile.weight, tile.direction};
+  }
+  sums = block_sum(sums, per_warp);
   if (threadIdx.x == 0) squares_of_row(workspace, r, shard_squares) = sums;
 }
 
@@ -80,8 +86,8 @@ __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads
   const bool skip = *workspace.skip;
   const Place place = locate(workspace.table, batch, batch.tile_count - 1 - blockIdx.x);
   if (skip) return;
-  visit_elements<Variant, kTileThreads, kSummingRun>(workspace, place,
-                                                     [](const auto& at) { apply_pass<Rule>(at); });
+  visit_elements<Variant, TileShape>(workspace, place,
+                                     [](const auto& at) { apply_pass<Rule>(at); });
 }
 
 template <class Rule, class Variant>
