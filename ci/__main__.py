@@ -114,6 +114,8 @@ def _wheelhouse(parser: argparse.ArgumentParser) -> None:
 
 
 if __name__ == "__main__":
-    # A cancelled job then cleans up its scratch folders as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A cancelled job or a closed terminal then cleans up as Ctrl-C does. nohup still holds.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) == signal.SIG_DFL:
+            signal.signal(stop, signal.default_int_handler)
     sys.exit(main())

@@ -1,9 +1,11 @@
 """Runs commands with their output in a file, and shows only the progress on the terminal."""
 
+import os
 import shlex
 import signal
 import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -45,12 +47,15 @@ class Log:
                 stdin=subprocess.DEVNULL,
                 stdout=stdout or file,
                 stderr=file,
+                process_group=0,
             )
             try:
                 status = process.wait()
             except KeyboardInterrupt:
-                # A client that is killed outright leaves its container compiling.
-                process.send_signal(stop_with)
+                # The whole group, as pip works in a child of its own. And politely: a client that
+                # is killed outright leaves its container compiling.
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, stop_with)
                 process.wait()
                 raise
             if status != 0:
