@@ -23,7 +23,7 @@ def difference(result, expected):
     return max(differences) if all(map(math.isfinite, differences)) else math.inf
 
 
-def report_losses(folder, configs, releases):
+def report_losses(folder, configs):
     """Returns the faults."""
 
     def outcome(side, config, task="train"):
@@ -46,19 +46,16 @@ def report_losses(folder, configs, releases):
             "from scratch": (served, own),
             "own to served": (outcome("served", config, "resume-own"), own),
             "served to own": (outcome("own", config, "resume-served"), served),
-            **{release: (outcome(release, config), own) for release in releases},
         }
         for label, (result, expected) in pairs.items():
             if error := result.get("error") or expected.get("error"):
                 faults[label, error].append(config.name)
                 continue
             worst[config.optimizer, config.precision][label].append(difference(result, expected))
-            # In 16 bits, releases of DeepSpeed differ among themselves.
-            judged = label not in releases or config.precision == "fp32"
-            if not difference(result, expected) < (TOLERANCES[config.precision] if judged else 1):
+            if difference(result, expected) > TOLERANCES[config.precision]:
                 faults[label, "the losses differ"].append(config.name)
 
-    labels = ["from scratch", "own to served", "served to own", *releases]
+    labels = ["from scratch", "own to served", "served to own"]
     rows = [["", "limit", *labels]]
     for (optimizer, precision), found in worst.items():
         cells = [f"{max(found[x]):.1e} ({len(found[x])})" if found[x] else "-" for x in labels]
@@ -84,9 +81,9 @@ def report_times(folder, backends):
     names = dict.fromkeys([*own, *(name for times in served.values() for name in times)])
     rows, misses = [["ms", "own", *backends]], []
     for name in names:
-        rows.append([name, _milliseconds(own.get(name))])
+        rows.append([name, milliseconds(own.get(name))])
         for backend, times in served.items():
-            cell = _milliseconds(times.get(name))
+            cell = milliseconds(times.get(name))
             if name not in times:
                 misses.append(f"{name} was not measured with {backend}")
             elif name.endswith("first"):
@@ -110,7 +107,7 @@ def _least_gain(kind, workload):
     return 1 - _NOISE_ON_THE_CPU if "CPU" in kind else 1
 
 
-def _milliseconds(seconds):
+def milliseconds(seconds):
     if isinstance(seconds, list):
         return " + ".join(f"{1e3 * part:.0f}" for part in seconds)
     return "-" if seconds is None else f"{1e3 * seconds:.3f}"

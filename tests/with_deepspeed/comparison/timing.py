@@ -1,6 +1,7 @@
 """Times DeepSpeed's classes, with whichever ops DeepSpeed loads, by fusedopt.bench's method.
 
-Arguments: a JSON file to write, then workloads.
+Arguments: a JSON file to write, then workloads. It does its imports, then waits for its input to
+be closed, so that several can start together and measure in turn.
 """
 
 import functools
@@ -10,6 +11,7 @@ import time
 import traceback
 from pathlib import Path
 
+import cpuinfo
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
@@ -18,6 +20,7 @@ from deepspeed.ops.lamb import FusedLamb
 from fusedopt.bench.device import open_device
 from fusedopt.bench.timing import WARM_UP_CALLS, wall_seconds
 from fusedopt.bench.workloads import WORKLOADS
+from with_deepspeed.comparison.report import milliseconds
 
 ACCELERATOR = get_accelerator().device_name()
 MOST_PARAMETERS_ON_CPU = 150e6
@@ -79,10 +82,14 @@ def measurements(workloads):
 
 def main(output, *workloads):
     torch.optim.SGD([torch.zeros(1)]).step()  # Any first optimizer pays for imports of torch's.
+    # DeepSpeedCPUAdam's constructor takes seconds over it, which need to be seen only once.
+    cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
+    sys.stdin.read()
     results = {}
     for name, measure in measurements(workloads):
         try:
             results[name] = measure()
+            print(f"{Path(output).stem}: {name}: {milliseconds(results[name])} ms")
         except Exception:
             traceback.print_exc()
         Path(output).write_text(json.dumps(results))
