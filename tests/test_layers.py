@@ -1,4 +1,4 @@
-"""The kernel layer is built once per toolkit, which works only while it knows no torch or Python."""
+"""Kernels are built once per toolkit, which works only while they know no torch or Python."""
 
 import re
 from pathlib import Path

@@ -1,3 +1,8 @@
+import importlib
+import importlib.util
+import sys
+import types
+
 import pytest
 import torch
 
@@ -46,12 +51,22 @@ def test_a_long_run_follows_torch(device, name, options, dtype):
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
 
 
+@pytest.fixture
+def timm_lamb(monkeypatch):
+    """Imported past timm's __init__ files, which need torchvision."""
+    spec = importlib.util.find_spec("timm") or pytest.skip("needs timm")
+    for name, folder in (("bare_timm", ""), ("bare_timm.optim", "/optim")):
+        package = types.ModuleType(name)
+        package.__path__ = [spec.submodule_search_locations[0] + folder]
+        monkeypatch.setitem(sys.modules, name, package)
+    return importlib.import_module("bare_timm.optim.lamb").Lamb
+
+
 @pytest.mark.parametrize("options", [{}, {"weight_decay": 0.0, "always_adapt": True}])
-def test_lamb_follows_timm(device, options):
-    timm_optim = pytest.importorskip("timm.optim")
+def test_lamb_follows_timm(device, options, timm_lamb):
     ours = make_params(SHAPES[1:], device)
     theirs = clones(ours)
-    pair = fusedopt.LAMB(ours, lr=0.01, **options), timm_optim.Lamb(theirs, lr=0.01, **options)
+    pair = fusedopt.LAMB(ours, lr=0.01, **options), timm_lamb(theirs, lr=0.01, **options)
     for _ in range(10):
         give_grads(ours, theirs)
         for optimizer in pair:

@@ -12,7 +12,10 @@ from reference import checked_step, give_grads, make_params, run_checked
 
 
 class MallocInfo(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_size_t) for name in "a b c d mapped e f used g h".split()]
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in ["a", "b", "c", "d", "mapped", "e", "f", "used", "g", "h"]
+    ]
 
 
 def memory_in_use(device):
