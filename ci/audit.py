@@ -36,6 +36,7 @@ _SYSTEM_LIBRARIES = {
     "librt.so.1",
 }
 _TORCH_LIBRARIES = {"libc10.so", "libtorch_cpu.so", "libtorch_python.so"}
+_LIBSTDCXX_SYMBOL = re.compile(r"_Z(T[ISV])?N?K?S[atso]|_Z(nw|na|dl|da)")
 _NEWEST_LIBGCC = {"2.17": "4.8.0", "2.28": "7.0.0"}  # from the manylinux policies
 
 Findings = Iterator[str]
@@ -140,6 +141,8 @@ class _Audit:
         yield from self._gpu_code(content)
         yield from self._symbol_versions(library)
         yield from self._linkage(binding, library)
+        if binding == "linked":
+            yield from self._abi(content, library)
 
     def _described_facts(self, binding: str) -> Findings:
         """The loader and `info` believe this file without opening the module."""
@@ -197,8 +200,7 @@ class _Audit:
                 yield f"it needs {name}, which a system with glibc {glibc} lacks"
 
     def _linkage(self, binding: str, library: elf.Library) -> Findings:
-        torch = self.target.distribution.torch if binding == "linked" else None
-        allowed = _SYSTEM_LIBRARIES | (_TORCH_LIBRARIES if torch else set())
+        allowed = _SYSTEM_LIBRARIES | (_TORCH_LIBRARIES if binding == "linked" else set())
         for name in sorted(library.needed - allowed):
             yield f"it needs the library {name}"
         for path in library.search_paths:
@@ -208,8 +210,17 @@ class _Audit:
             yield f"it does not export PyInit__{binding}"
         if leaked := sorted(name for name in library.exports if re.match(r"_*cuda[A-Z]", name)):
             yield f"it exports {leaked[0]}, which would clash with torch's CUDA runtime"
-        other_abis = elf.string_abis(library.imports) - ({torch.cxx11_abi} if torch else set())
-        for abi in sorted(other_abis):
+        # Some torch builds export parts of libstdc++, and another build of the release may not.
+        if borrowed := sorted(filter(_LIBSTDCXX_SYMBOL.match, library.imports)):
+            yield f"it imports {borrowed[0]}; link libstdc++.a ahead of torch's libraries"
+
+    def _abi(self, content: bytes, library: elf.Library) -> Findings:
+        torch = self.target.distribution.torch
+        assert torch is not None
+        # pybind11 spells the compiler's setting out in the key of its shared state.
+        compiled = sorted({int(abi) for abi in re.findall(rb"_use_cxx11_abi_([01])", content)})
+        yield from _compare("the ABI that it was compiled with", compiled, [int(torch.cxx11_abi)])
+        for abi in elf.string_abis(library.imports) - {torch.cxx11_abi}:
             yield f"it calls a torch built with _GLIBCXX_USE_CXX11_ABI={int(abi)}"
 
 

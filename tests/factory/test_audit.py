@@ -21,6 +21,7 @@ CODE = (
     " ".join(f"k.sm_{arch}.cubin" for arch in (61, 70, 75, 80, 86, 89, 90))
     + " k.sm_61.ptx k.sm_90.ptx"
 )
+ABI = "_use_cxx11_abi_0"
 
 # c10::detail::torchCheckFail(const char*, const char*, unsigned, const std::string&)
 OLD_ABI_CALL = "_ZN3c106detail14torchCheckFailEPKcS2_jRKSs"
@@ -38,14 +39,16 @@ def compile_library(tmp_path_factory):
         subprocess.run(command, input=source.encode(), cwd=folder, check=True)
         return (folder / output).read_bytes()
 
-    def build(export="PyInit__linked", *, code=CODE, call=None, needs=None, version=None, flags=()):
+    def build(
+        export="PyInit__linked", code=CODE, abi=ABI, call=None, needs=None, version=None, flags=()
+    ):
         if needs:
             call = call or "borrowed"
             (folder / "versions").write_text(f"{version or ''} {{ global: *; }};")
             link(needs, f"void {call}(void) {{}}", "-Wl,--version-script=versions")
             flags = [*flags, "-Wl,--no-as-needed", "-L.", f"-l:{needs}"]
         body = f"void {call}(void); {call}();" if call else ""
-        source = f'const char code[] = "{code}"; void {export}(void) {{ {body} }}'
+        source = f'const char code[] = "{code} {abi}"; void {export}(void) {{ {body} }}'
         return link("module.so", source, *flags)
 
     return build
@@ -123,6 +126,10 @@ def test_a_good_wheel_passes(findings):
         ({"flags": ["-Wl,--disable-new-dtags,-rpath,/build"]}, "build machine: '/build'"),
         ({"export": "PyInit__other"}, "does not export PyInit__linked"),
         ({"flags": ["-Wl,--defsym=cudaMalloc=PyInit__linked"]}, "exports cudaMalloc"),
+        ({"call": "_ZNSt13runtime_errorD1Ev"}, "link libstdc++.a ahead of torch's libraries"),
+        ({"call": "_ZdlPvm"}, "it imports _ZdlPvm"),
+        ({"abi": "_use_cxx11_abi_1"}, "the ABI that it was compiled with is [1] and should be [0]"),
+        ({"abi": ""}, "the ABI that it was compiled with is []"),
         ({"call": NEW_ABI_CALL}, "calls a torch built with _GLIBCXX_USE_CXX11_ABI=1"),
     ],
 )

@@ -36,9 +36,9 @@ def test_cuobjdump_sees_the_real_archs(findings, first_wheel):
     assert "PTX that cuobjdump lists is [61, 90] and should be []" in found
 
 
-def test_the_symbols_show_the_real_abi(findings, first_wheel):
+def test_the_module_shows_the_real_abi(findings, first_wheel):
     found = findings(torch=replace(first_wheel.distribution.torch, cxx11_abi=True))
-    assert "linked backend: it calls a torch built with _GLIBCXX_USE_CXX11_ABI=0" in found
+    assert "linked backend: the ABI that it was compiled with is [0] and should be [1]" in found
 
 
 def test_no_path_of_this_machine_is_inside(wheel):
