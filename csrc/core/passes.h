@@ -7,9 +7,11 @@
 namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
 
+// An infinite weight, such as a mask's, stays so. Its decay would otherwise make it inf - inf.
 template <class Real>
 FUSEDOPT_INLINE Pack<Real> descend(Pack<Real> weights, Real rate, Pack<Real> direction) {
-  return mad(Pack<Real>(-rate), direction, weights);
+  const auto is_finite = weights - weights == Pack<Real>(0);
+  return select(is_finite, mad(Pack<Real>(-rate), direction, weights), weights);
 }
 
 // The whole step of an element-wise rule.

@@ -39,7 +39,7 @@ struct Adam {
   }
 
  private:
-  // Without decay an infinite weight, such as a mask's, must not become 0 * inf.
+  // Without decay an infinite weight must not put 0 * inf into the moments.
   template <class Real>
   FUSEDOPT_INLINE static Pack<Real> add_decay(Pack<Real> to, Real decay, Pack<Real> p) {
     return decay != 0 ? mad(Pack<Real>(decay), p, to) : to;

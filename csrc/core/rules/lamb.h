@@ -1,6 +1,6 @@
 // LAMB: Adam's direction u, scaled for each tensor by a trust ratio.
 //
-//   r  = |p| / |u| within [min_ratio, max_ratio], or 1 if either norm is zero
+//   r  = |p| / |u| within [min_ratio, max_ratio], or 1 if either norm is zero or not finite
 //   p <- p - lr * r * u
 #pragma once
 
@@ -16,9 +16,9 @@ struct Lamb : Adam {
   static constexpr bool kLayerwise = true;
 
   FUSEDOPT_INLINE static double trust_ratio(const Hyper& hyper, Squares<double> squares) {
-    if (!(squares.weight > 0 && squares.direction > 0)) return 1;
-    return ::fmin(::fmax(::sqrt(squares.weight / squares.direction), hyper.min_ratio),
-                  hyper.max_ratio);
+    const double ratio = ::sqrt(squares.weight / squares.direction);
+    if (!(ratio > 0 && ratio < HUGE_VAL)) return 1;
+    return ::fmin(::fmax(ratio, hyper.min_ratio), hyper.max_ratio);
   }
 };
 
