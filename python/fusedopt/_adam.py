@@ -1,7 +1,5 @@
 """Adam and AdamW, as drop-ins for torch's. docs/api.md describes the arguments."""
 
-from typing import Any
-
 import torch
 
 from ._hyper import Scalar
@@ -43,6 +41,7 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
     """`torch.optim.AdamW` in one fused kernel, with clipping, master weights and more."""
 
     _rule = Rule("adam")
+    _fixed_options = ("decoupled_weight_decay",)
 
     def __init__(
         self,
@@ -66,8 +65,3 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
         state_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(params, {**options_among(locals()), "decoupled_weight_decay": True})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for group in self.param_groups:
-            group["decoupled_weight_decay"] = True  # Even from a checkpoint of Adam, as in torch.

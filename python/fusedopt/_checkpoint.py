@@ -1,5 +1,6 @@
 """Converts between an optimizer's state and checkpoints. docs/checkpoints.md has the format."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -19,9 +20,16 @@ FORMAT_VERSION = 1
 
 # How this process runs the step, which is no business of the process that saved the checkpoint.
 EXECUTION_FLAGS = ("foreach", "fused", "capturable", "differentiable", "amp_scaling")
+_SAFEGUARDS = ("max_grad_norm", "master_weights", "stochastic_rounding")
 
 
-def with_steps_for_torch(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def export(_: object, checkpoint: dict[str, Any]) -> None:
+    """Replaces the entries that others could not load as they are. The live ones are untouched."""
+    _move_counts(checkpoint)
+    _widen_sharded_remainders(checkpoint)
+
+
+def _move_counts(checkpoint: dict[str, Any]) -> None:
     """Moves counts to the CPU, where torch.optim wants them unless it is fused or capturable."""
     state = checkpoint["state"]
     by_device: dict[torch.device, list[int]] = defaultdict(list)
@@ -35,19 +43,19 @@ def with_steps_for_torch(checkpoint: dict[str, Any]) -> dict[str, Any]:
         counts = torch.stack([state[key]["step"].reshape(()) for key in keys]).cpu()
         for key, count in zip(keys, counts, strict=True):
             state[key] = {**state[key], "step": count.clone()}
-    return checkpoint
 
 
-def with_gatherable_remainders(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def _widen_sharded_remainders(checkpoint: dict[str, Any]) -> None:
     """Neither NCCL nor gloo carries int16, so sharded remainders leave as float32 values."""
     state = checkpoint["state"]
     for key, entry in state.items():
         if isinstance(entry, dict) and is_dtensor(entry.get("remainder")):
             state[key] = {**entry, "remainder": entry["remainder"].float()}
-    return checkpoint
 
 
-def merged_groups(groups: Sequence[Group], saved_groups: Sequence[Group]) -> list[Group]:
+def merged_groups(
+    groups: Sequence[Group], saved_groups: Sequence[Group], fixed: Sequence[str]
+) -> list[Group]:
     """The checkpoint's options over the optimizer's own, with the optimizer's parameters."""
     ours, theirs = ([len(g["params"]) for g in each] for each in (groups, saved_groups))
     if ours != theirs:
@@ -61,13 +69,24 @@ def merged_groups(groups: Sequence[Group], saved_groups: Sequence[Group]) -> lis
                 f"the checkpoint has format {saved[FORMAT_KEY]}, and this fusedopt reads up to "
                 f"{FORMAT_VERSION}; upgrade fusedopt"
             )
-        kept = ("params", FORMAT_KEY, *EXECUTION_FLAGS)
+        kept = ("params", FORMAT_KEY, *EXECUTION_FLAGS, *fixed)
         options = {key: deepcopy(value) for key, value in saved.items() if key not in kept}
         for key in ("lr", "betas"):
             if key in options:
                 options[key] = _placed_like(group[key], options[key])
+        _warn_if_switched_off(group, options)
         merged.append({**group, **options})
     return merged
+
+
+def _warn_if_switched_off(group: Group, options: Group) -> None:
+    lost = [key for key in _SAFEGUARDS if group.get(key) and not options.get(key, True)]
+    if lost:
+        warnings.warn(
+            f"the checkpoint switches off {' and '.join(lost)}, which this optimizer was made "
+            "with. To have that back, set it in optimizer.param_groups after loading.",
+            stacklevel=4,
+        )
 
 
 def _placed_like(live: Any, saved: Any) -> Any:
@@ -89,11 +108,13 @@ def restored_state(
     index = 0
     for group, saved in zip(groups, checkpoint["param_groups"], strict=True):
         storage = storage_of(group)
-        entries = _with_own_counts(saved, [unclaimed.pop(key, {}) for key in saved["params"]])
-        if storage.own_step:
-            group.pop("step", None)
-        elif any(entries):
-            group["step"] = max(int(entry.pop("step", 0)) for entry in entries)
+        originals = [unclaimed.pop(key, {}) for key in saved["params"]]
+        entries = _with_own_counts(saved, originals)
+        if not storage.own_step:
+            counts = [entry.pop("step") for entry in entries if "step" in entry]
+            group["step"] = max(map(int, counts or [saved.get("step", 0)]))
+        elif any(entry and "step" not in entry for entry in originals):
+            group.pop("step", None)  # It has moved into the entries.
         for param, entry in zip(group["params"], entries, strict=True):
             try:
                 if entry and "exp_avg" not in entry:

@@ -8,6 +8,7 @@ the whole step is certain to run.
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
 from ._dtensor import local
@@ -43,6 +44,7 @@ def collect(
     state: State,
     shards: Shards | None,
     capturing: bool,
+    just_loaded: bool,
 ) -> tuple[Step, State]:
     """Returns the step, and the entries that `state` has to take before it runs."""
 
@@ -57,13 +59,15 @@ def collect(
             shards.fill(step, storages, state)
 
     step = filled_step(fill)
-    if not step.refusals:
-        return step, {}
-    mended = _mend(step.refusals, groups, storages, state, capturing)
-    state = {**state, **mended}
-    step = filled_step(fill)
-    for index, role, fault in step.refusals:
-        raise refused(groups, index, cause_of(role, fault))
+    mended: State = {}
+    if step.refusals:
+        mended = _mend(step.refusals, groups, storages, state, capturing)
+        state = {**state, **mended}
+        step = filled_step(fill)
+        for index, role, fault in step.refusals:
+            raise refused(groups, index, cause_of(role, fault))
+    if mended or just_loaded:  # Too slow for every step, so only when there is new state.
+        _refuse_shared_memory(groups)
     return step, mended
 
 
@@ -80,19 +84,16 @@ def _mend(
         for param in group["params"]
     ]
     for index, role, fault in refusals:
-        grad = getattr(slots[index][0], "grad", None)
-        if role == "grad" and grad is not None and (grad.is_conj() or grad.is_neg()):
-            slots[index][0].grad = grad.resolve_conj().resolve_neg()  # Autograd can leave these.
-        elif role in ("param", "grad"):
+        if role == "grad" and _materialize_grad(slots[index][0]):
+            continue
+        if role in ("param", "grad"):
             raise refused(groups, index, cause_of(role, fault))
-        elif capturing:
+        if capturing:
             cause = f"{cause_of(role, fault)}, and a CUDA graph would make it anew on every replay"
             raise refused(groups, index, f"{cause}; take one step before the capture")
-    indices = sorted(index for index, _, _ in refusals)
-    _refuse_shared_memory(groups, {index: local(slots[index][0]) for index in indices})
 
     mended = {}
-    for index in indices:
+    for index in sorted(index for index, _, _ in refusals):
         param, storage = slots[index]
         try:
             mended[param] = conformed(param, state.get(param, {}), storage)
@@ -101,8 +102,19 @@ def _mend(
     return mended
 
 
-def _refuse_shared_memory(groups: Sequence[Group], params: dict[int, Tensor]) -> None:
+def _materialize_grad(param: Tensor) -> bool:
+    """Autograd can leave a gradient whose values are not what its memory holds."""
+    grad = param.grad
+    if grad is None or not (grad.is_conj() or grad.is_neg() or grad._is_zerotensor()):
+        return False
+    param.grad = torch.zeros_like(param) if grad._is_zerotensor() else grad.clone()
+    return True
+
+
+def _refuse_shared_memory(groups: Sequence[Group]) -> None:
     """All parameters are updated at once, so two that overlap would race."""
+    everyone = enumerate(param for group in groups for param in group["params"])
+    params = {index: local(param) for index, param in everyone if param.grad is not None}
     spans = sorted(
         # The elements of a view with gaps may interleave with another's, but its first cannot.
         (param.get_device(), param.data_ptr(), param.nbytes if param.is_contiguous() else 1, index)
@@ -111,4 +123,5 @@ def _refuse_shared_memory(groups: Sequence[Group], params: dict[int, Tensor]) ->
     )
     for (device, start, size, index), (next_device, next_start, _, other) in pairwise(spans):
         if device == next_device and next_start < start + size:
-            raise refused(groups, other, f"it shares memory with {name_of(groups, index)}")
+            cause = f"it shares memory with {name_of(groups, index)}"
+            raise refused(groups, other, f"{cause}; tied weights must be one Parameter")

@@ -13,6 +13,7 @@ class LayerwiseOptimizer(FusedOptimizer):
     """LAMB without its constructor, which Apex spells differently."""
 
     _rule = Rule("lamb", layerwise=True)
+    _fixed_options = ("amsgrad", "decoupled_weight_decay")
 
     def trust_ratios(self) -> Tensor:
         """The last step's ratio for each parameter, in order; 1 for those it did not update."""

@@ -185,7 +185,10 @@ def _multiply(total: Tensor, more: Tensor) -> Tensor:
 
 def _fits(old: Tensor | None, new: Tensor | None) -> bool:
     return (
-        old is not None and new is not None and (old.shape, old.device) == (new.shape, new.device)
+        isinstance(old, Tensor)
+        and new is not None
+        and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+        and old.is_inference() == new.is_inference()
     )
 
 

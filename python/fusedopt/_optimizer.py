@@ -33,9 +33,14 @@ def options_among(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 class FusedOptimizer(Optimizer):
+    """Options live in the defaults and the groups, since a copy or a pickle drops attributes."""
+
     _rule: ClassVar[Rule]
-    # A copy or a pickle keeps only the defaults, the groups and the state, so options live there.
     _outcome = Outcome()
+    _captured_outcomes: tuple[Outcome, ...] = ()  # A graph's replays go on writing to these.
+    _just_loaded = False
+    # Options that say which optimizer this is, so that no checkpoint may change them.
+    _fixed_options: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         defaults[_checkpoint.FORMAT_KEY] = _checkpoint.FORMAT_VERSION
@@ -47,6 +52,10 @@ class FusedOptimizer(Optimizer):
     def grad_norm(self) -> Tensor | None:
         """After a step with `max_grad_norm`: the norm before clipping, on the device."""
         return self._outcome.grad_norm
+
+    @grad_norm.setter
+    def grad_norm(self, norm: Tensor | None) -> None:
+        self._outcome = self._outcome._replace(grad_norm=norm)  # Scripts keep their own norm here.
 
     def master_params(self) -> list[Tensor]:
         """Float32 copies of the parameters, in order, with the precision of any master weights."""
@@ -101,8 +110,9 @@ class FusedOptimizer(Optimizer):
         self._offer_amp_scaling([group])
 
     def state_dict(self) -> dict[str, Any]:
-        checkpoint = _checkpoint.with_steps_for_torch(Optimizer.state_dict(self))
-        return _checkpoint.with_gatherable_remainders(checkpoint)
+        # As the first hook, because the user's own hooks may give the checkpoint another form.
+        with self.register_state_dict_post_hook(_checkpoint.export, prepend=True):
+            return Optimizer.state_dict(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, it casts no state down, and changes nothing unless all of it fits."""
@@ -110,7 +120,9 @@ class FusedOptimizer(Optimizer):
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             replaced = pre_hook(self, state_dict)
             state_dict = state_dict if replaced is None else replaced
-        groups = _checkpoint.merged_groups(self.param_groups, state_dict["param_groups"])
+        groups = _checkpoint.merged_groups(
+            self.param_groups, state_dict["param_groups"], self._fixed_options
+        )
         state = _checkpoint.restored_state(groups, state_dict, self._storage)
         for group in groups:
             self._check_group(group)
@@ -120,6 +132,7 @@ class FusedOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__setstate__(self, state)
+        self._just_loaded = True
         self._offer_amp_scaling(self.param_groups)
 
     def _hyper(self, group: Group) -> Hyper:
@@ -171,18 +184,20 @@ class FusedOptimizer(Optimizer):
             getattr(self, "found_inf", None),
         )
         shards = Shards.find(groups)
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         try:
-            launch = self._prepare(request, shards)
+            launch = self._prepare(request, shards, capturing)
         except Exception:
             if shards and must_agree(request):
                 shards.abstain(self._rule.layerwise, request.param_count)
             raise
         self._outcome = launch.run(shards)
+        if capturing:
+            self._captured_outcomes += (self._outcome,)
 
-    def _prepare(self, request: Request, shards: Shards | None) -> Launch:
+    def _prepare(self, request: Request, shards: Shards | None, capturing: bool) -> Launch:
         """Everything that can refuse the step or run out of memory."""
         groups = self.param_groups
-        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         if capturing:
             check_capturable(groups, request.hypers)
         request.hypers[:] = map(checked, request.hypers)
@@ -191,9 +206,10 @@ class FusedOptimizer(Optimizer):
         if shards and clips:
             shards.check_can_clip()
         storages = [self._storage(group) for group in groups]
-        step, mended = collect(groups, storages, self.state, shards, capturing)
+        step, mended = collect(groups, storages, self.state, shards, capturing, self._just_loaded)
         capturable = bool(groups) and groups[0].get("capturable")
         launch = Launch(step, request, self._outcome if capturable else None)
         for param, entry in mended.items():
             self.state.setdefault(param, {}).update(entry)
+        self._just_loaded = self._just_loaded and not step.parts
         return launch

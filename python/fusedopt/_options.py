@@ -1,5 +1,7 @@
 """Refuses options of the wrong type, and combinations that make no sense."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -38,6 +40,12 @@ def check_options(group: Group) -> None:
     state_dtype = group.get("state_dtype")
     if state_dtype not in _STATE_DTYPES:
         raise ValueError(f"state_dtype must be one of {_STATE_DTYPES}, not {state_dtype!r}")
+    if state_dtype == torch.float16:
+        warnings.warn(
+            "in float16 the second moment of a gradient below 0.005 rounds to zero, and the "
+            "updates then grow without bound; state_dtype=torch.bfloat16 has the same size",
+            stacklevel=2,
+        )
     both = group.get("stochastic_rounding") and group.get("master_weights")
     if both and state_dtype != torch.bfloat16:
         raise ValueError(

@@ -18,6 +18,8 @@ __all__ = ["FusedAdam", "FusedLAMB"]
 
 
 class _ApexOptimizer(FusedOptimizer):
+    _fixed_options = ("amsgrad", "decoupled_weight_decay")
+
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         if defaults.pop("amsgrad"):
             raise RuntimeError(f"{type(self).__name__} has no AMSGrad; fusedopt.AdamW does")

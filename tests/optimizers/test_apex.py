@@ -82,3 +82,15 @@ def test_zero_grad_follows_set_grad_none(set_grad_none):
 def test_amsgrad_is_refused_as_in_apex(optimizer):
     with pytest.raises(RuntimeError, match="AMSGrad"):
         optimizer(make_params([3], "cpu"), amsgrad=True)
+
+
+@pytest.mark.parametrize("optimizer", [apex.FusedAdam, apex.FusedLAMB])
+def test_a_checkpoint_from_before_the_first_step_resets_the_count(optimizer):
+    params = make_params([3], "cpu")
+    optimizer = optimizer(params)
+    checkpoint = copy.deepcopy(optimizer.state_dict())
+    give_grads(params)
+    optimizer.step()
+    optimizer.load_state_dict(checkpoint)
+    optimizer.step()
+    assert optimizer.param_groups[0]["step"] == 1

@@ -168,3 +168,19 @@ def test_options_that_cannot_act_on_a_parameter_are_refused(dtype, options, mess
     with pytest.raises(RuntimeError, match=message):
         optimizer.step()
     assert not optimizer.state
+
+
+def test_shared_memory_is_found_in_a_later_group_and_after_loading():
+    first = with_grad(torch.ones(4))
+    alias = with_grad(first.detach())
+    optimizer = fusedopt.AdamW([first])
+    optimizer.step()
+    optimizer.add_param_group({"params": [alias]})
+    with pytest.raises(RuntimeError, match="shares memory"):
+        optimizer.step()
+
+    source = fusedopt.AdamW([{"params": make_params([4], "cpu")} for _ in range(2)])
+    run_checked(source)
+    optimizer.load_state_dict(source.state_dict())
+    with pytest.raises(RuntimeError, match="shares memory"):
+        optimizer.step()

@@ -195,3 +195,25 @@ def test_checkpoints_of_released_formats_open_whole(device, path):
     optimizer.step()
     masters = [master.cpu() for master in optimizer.master_params()]
     torch.testing.assert_close(masters, fixture["next_masters"], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("optimizer", [fusedopt.AdamW, fusedopt.LAMB, fusedopt.apex.FusedAdam])
+def test_a_checkpoint_of_adam_does_not_change_the_kind_of_decay(optimizer):
+    optimizer = optimizer(make_params([3], "cpu"))
+    optimizer.load_state_dict(fusedopt.Adam(make_params([3], "cpu")).state_dict())
+    assert optimizer.param_groups[0].get("decoupled_weight_decay", True)
+
+
+def test_a_checkpoint_that_switches_off_a_safeguard_says_so():
+    optimizer = fusedopt.AdamW(make_params([3], "cpu"), master_weights=True)
+    with pytest.warns(UserWarning, match="switches off master_weights"):
+        optimizer.load_state_dict(fusedopt.AdamW(make_params([3], "cpu")).state_dict())
+
+
+def test_a_users_own_keys_and_hooks_survive():
+    optimizer = fusedopt.AdamW([{"params": make_params([3], "cpu"), "step": 70}])
+    step_together(optimizer)
+    optimizer.register_state_dict_post_hook(lambda _, checkpoint: {"wrapped": checkpoint})
+    optimizer.load_state_dict(optimizer.state_dict()["wrapped"])
+    assert optimizer.param_groups[0]["step"] == 70
+    assert [int(entry["step"]) for entry in optimizer.state.values()] == [3]

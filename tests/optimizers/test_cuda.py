@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import pytest
 import torch
@@ -252,3 +253,16 @@ def test_a_tensor_beyond_32_bit_indices(optimizer, count):
     assert stepper.grad_norm == control.grad_norm
     assert torch.equal(huge[marks], small)
     assert sum(chunk.count_nonzero() for chunk in huge.split(2**27)) == len(marks)
+
+
+def test_what_a_graph_reports_into_outlives_later_steps():
+    params = make_params([5], "cuda")
+    optimizer = fusedopt.LAMB(params, capturable=True)
+    give_grads(params)
+    optimizer.step()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        optimizer.step()
+    reports = weakref.ref(optimizer.grad_norm), weakref.ref(optimizer.trust_ratios())
+    optimizer.zero_grad()
+    optimizer.step()
+    assert all(report() is not None for report in reports)

@@ -163,3 +163,19 @@ def test_step_inside_a_compiled_function(device, optimizer):
     for _ in range(3):
         assert torch.equal(train(*eager, steppers[0]), compiled(*traced, steppers[1]))
     assert snapshot(steppers[0]) == snapshot(steppers[1])
+
+
+def test_capturable_lamb_after_inference_mode_and_with_a_users_own_grad_norm(device):
+    optimizer = fusedopt.LAMB(make_params([5], device), capturable=True)
+    with torch.inference_mode():
+        run_checked(optimizer, steps=1)
+    optimizer.grad_norm = 3.0
+    assert optimizer.grad_norm == 3.0
+    run_checked(optimizer, steps=1)
+
+
+def test_the_profiler_sees_the_step():
+    optimizer = fusedopt.AdamW(make_params([5], "cpu"))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        optimizer.step()
+    assert "Optimizer.step#AdamW.step" in [event.name for event in trace.events()]

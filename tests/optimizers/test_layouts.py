@@ -160,3 +160,11 @@ def test_any_shape_stride_offset_and_option(device, case):
     for buffer, original, p in zip(buffers, originals, params, strict=True):
         original.as_strided(p.shape, p.stride(), p.storage_offset()).copy_(p.data)
         assert torch.equal(buffer, original), "a gap between the elements was written"
+
+
+def test_a_gradient_that_autograd_left_without_memory(device):
+    (p,) = make_params([5], device)
+    before = p.clone()
+    p.sgn().sum().backward()
+    fusedopt.AdamW([p], lr=1.0, weight_decay=0.5).step()
+    assert torch.equal(p, before / 2)

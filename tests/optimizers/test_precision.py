@@ -13,6 +13,8 @@ from reference import (
     snapshot,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:in float16 the second moment")
+
 HALVES = [torch.bfloat16, torch.float16]
 FLOATS = [torch.float32, *HALVES, torch.float64]
 
@@ -177,3 +179,8 @@ def test_two_runs_give_identical_bits_on_any_number_of_threads(device, optimizer
 
     usual = torch.get_num_threads()
     assert run(1) == run(2) == run(7)
+
+
+def test_float16_state_comes_with_a_warning():
+    with pytest.warns(UserWarning, match="rounds to zero"):
+        fusedopt.AdamW(make_params([1], "cpu"), state_dtype=torch.float16)

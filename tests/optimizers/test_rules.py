@@ -110,8 +110,9 @@ def test_trust_ratios_need_a_step():
         fusedopt.LAMB(make_params([3], "cpu")).trust_ratios()
 
 
-def test_an_infinite_weight_survives_without_decay(device):
-    mask = torch.tensor([0.0, -torch.inf], device=device, requires_grad=True)
-    mask.grad = torch.zeros_like(mask)
-    fusedopt.Adam([mask]).step()
-    assert mask.tolist() == [0.0, -torch.inf]
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_an_infinite_weight_stays_so_and_the_others_learn(device, optimizer):
+    mask = torch.tensor([1.0, -torch.inf], device=device, requires_grad=True)
+    mask.grad = torch.tensor([0.5, 0.0], device=device)
+    optimizer([mask], lr=0.5).step()
+    assert mask.tolist() == [pytest.approx(0.5, abs=0.01), -torch.inf]

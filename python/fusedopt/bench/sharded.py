@@ -31,8 +31,8 @@ class _Holder(nn.Module):
         super().__init__()
         self.params = nn.ParameterList(tensors)
 
-    def forward(self) -> torch.Tensor:
-        return torch.stack([param.square().sum() for param in self.params]).sum()
+    def forward(self, scale: torch.Tensor) -> torch.Tensor:
+        return scale * torch.stack([param.square().sum() for param in self.params]).sum()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -72,7 +72,7 @@ def _sharded_params(workload: Workload, device: torch.device) -> list[torch.Tens
     """With the gradients that FSDP2 itself leaves after a backward pass."""
     holder = _Holder(Model(workload, torch.float32, device, moving=False).params)
     fully_shard(holder, mesh=init_device_mesh(device.type, (1,)))
-    holder().backward()
+    holder(torch.ones((), device=device)).backward()  # On a GPU, FSDP2 needs an input.
     return list(holder.parameters())
 
 
