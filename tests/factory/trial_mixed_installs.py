@@ -63,8 +63,11 @@ class TestBesideItsOwnTorch:
 
     def test_a_pair_left_behind_by_an_upgrade_is_passed_over(self, machine, url, shop, builder):
         old = builder.sources
-        pyproject = old.files["pyproject.toml"].replace(f'"{old.version}"'.encode(), b'"99.0"', 1)
-        newer = replace(builder, sources=Sources({**old.files, "pyproject.toml": pyproject}))
+        bumped = {
+            name: old.files[name].replace(f'"{old.version}"'.encode(), b'"99.0"', 1)
+            for name in ("pyproject.toml", "python/fusedopt/__init__.py")
+        }
+        newer = replace(builder, sources=Sources(old.files | bumped))
         (base,) = builder.matrix.select(["fusedopt"], ["3.11"])
         machine.install(url, CU118)
         machine.install(url, str(newer.wheel(shop, base)))
@@ -84,7 +87,7 @@ def test_under_another_torch_the_portable_backend_serves(shop, url):
 
 
 def test_under_conda_forges_torch_the_portable_backend_serves(shop, url):
-    specs = ("pytorch 2.1.* cpu*", "python 3.11.*", "numpy <2")
+    specs = ("pytorch 2.1.* cpu*", "python 3.11.*", "numpy <2", "packaging")
     prefix = conda.environment(shop.cache, shop.log, "conda-torch", *specs)
     torch = sandbox.InstalledTorch(prefix / "bin/python", sandbox.site_packages(prefix))
     with sandbox.create(shop, torch, "2.17") as machine:
