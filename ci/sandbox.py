@@ -66,7 +66,8 @@ class Sandbox:
         return self._report(env, f"/opt/ci/{_FIRST_STEPS.name}")
 
     def _report(self, env: Mapping[str, str], *arguments: str) -> dict[str, Any]:
-        run = self.shop.engine.run_command(self.container, env)
+        # The image has no user database, and newer torches name a cache folder after the user.
+        run = self.shop.engine.run_command(self.container, {"USER": "user", **env})
         output = self.venv / "report.json"
         with output.open("wb") as file:
             self.shop.log.run(*run, self.venv / "bin" / "python", "-I", *arguments, stdout=file)
