@@ -64,7 +64,8 @@ if(FUSEDOPT_TORCH)
   target_compile_options(_linked PRIVATE -ffile-prefix-map=${torch_dir}=torch)
   # No RPATH is needed: torch is imported first, and has loaded them.
   target_link_directories(_linked PRIVATE ${torch_dir}/lib)
-  target_link_libraries(_linked PRIVATE c10 torch_cpu torch_python)
+  # libstdc++ goes first, or the linker takes the parts of it that some torch builds export.
+  target_link_libraries(_linked PRIVATE -l:libstdc++.a c10 torch_cpu torch_python)
 endif()
 
 if(NOT FUSEDOPT_PACKAGE STREQUAL "fusedopt")
