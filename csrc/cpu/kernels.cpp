@@ -29,12 +29,33 @@ FUSEDOPT_INLINE void for_each_elements(const Tile& tile, Visitor visit) {
   });
 }
 
+// A float that has grown far beyond its addends rounds their low bits away, and does so with a
+// bias when they are squares of 16-bit values. So the lanes are emptied into a double in runs.
 template <class Real>
-FUSEDOPT_INLINE double sum_lanes(Pack<Real> pack) {
-  double sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += pack[lane];
-  return sum;
-}
+class SumOfSquares {
+ public:
+  FUSEDOPT_INLINE void add(Pack<Real> values) {
+    lanes_ = mad(values, values, lanes_);
+    if (++run_ < kLongestRun) return;
+    finished_ = total();
+    lanes_ = Pack<Real>(0);
+    run_ = 0;
+  }
+
+  FUSEDOPT_INLINE double total() const {
+    const Pack<Real> lanes = lanes_;  // Indexing the member would keep it out of a register.
+    double sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
+    return finished_ + sum;
+  }
+
+ private:
+  static constexpr int kLongestRun = 64;
+
+  Pack<Real> lanes_{0};
+  int run_ = 0;
+  double finished_ = 0;
+};
 
 template <class Rule, class Variant>
 void update(const Tile& tile) {
@@ -44,13 +65,13 @@ void update(const Tile& tile) {
 
 template <class Rule, class Variant>
 Squares<double> measure(const Tile& tile) {
-  Pack<typename Variant::Real> weight(0), direction(0);
+  SumOfSquares<typename Variant::Real> weight, direction;
   for_each_elements<Variant>(tile, [&](const auto& at) FUSEDOPT_INLINE_LAMBDA {
     const auto measured = measure_pass<Rule>(at);
-    weight = mad(measured.weights, measured.weights, weight);
-    direction = mad(measured.direction, measured.direction, direction);
+    weight.add(measured.weights);
+    direction.add(measured.direction);
   });
-  return {sum_lanes(weight), sum_lanes(direction)};
+  return {weight.total(), direction.total()};
 }
 
 template <class Rule, class Real>
@@ -69,13 +90,12 @@ void apply(const Tile& tile) {
 template <class Real>
 double grad_squares_in(const Tile& tile, Real inverse_scale) {
   const Array grad = grad_of(tile.row, tile.row.layout, tile.dims);
-  Pack<Real> sum(0);
+  SumOfSquares<Real> sum;
   for_each_window(tile, [&](auto window) FUSEDOPT_INLINE_LAMBDA {
     prefetch(window, grad);
-    const Pack<Real> grads = unscaled(window, grad, inverse_scale);
-    sum = mad(grads, grads, sum);
+    sum.add(unscaled(window, grad, inverse_scale));
   });
-  return sum_lanes(sum);
+  return sum.total();
 }
 
 double grad_squares(const Tile& tile, double inverse_scale) {

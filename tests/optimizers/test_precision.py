@@ -153,6 +153,18 @@ def test_gradients_of_another_dtype(device, optimizer, dtype, grad_dtype):
     checked_step(optimizer([p], lr=0.1, max_grad_norm=1.0))
 
 
+def test_norms_of_long_tensors_do_not_drift(device):
+    # Equal addends all round the same way, which is the worst case for a running sum.
+    p = torch.full((100_000,), 0.3, device=device)
+    p.grad = torch.full_like(p, 0.1)
+    norms = [tensor.double().norm().item() for tensor in (p, p.grad)]
+    optimizer = fusedopt.LAMB([p], eps=1e-12, weight_decay=0.1, max_grad_norm=1e3)
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(norms[1], rel=1e-6)
+    update_norm = (1 + 0.1 * 0.3) * p.numel() ** 0.5
+    assert optimizer.trust_ratios().item() == pytest.approx(norms[0] / update_norm, rel=1e-6)
+
+
 @pytest.mark.parametrize("optimizer", [fusedopt.AdamW, fusedopt.LAMB])
 @pytest.mark.parametrize("state_dtype", FLOATS)
 def test_state_dtype(device, optimizer, state_dtype):
