@@ -83,6 +83,17 @@ def test_gpu_that_refuses_the_kernels(site):
     assert report["problems"][0]["cause"][0].endswith(": no image")
 
 
+@pytest.mark.parametrize(
+    "error", ["out of memory", "CUDA-capable device(s) is/are busy or unavailable"]
+)
+def test_occupied_gpu_is_not_blamed_on_the_wheel(site, error):
+    site.add_gpu()
+    site.add_backend(source=f"cpu_isa = lambda: 'avx2'; probe_gpu = 'CUDA error: {error}'.format")
+    report, text = info(site)
+    assert report["problems"][0]["fix"][0].startswith("free the GPU")
+    assert "pip install" not in text
+
+
 def test_gpu_that_torch_cannot_use(site):
     site.add_gpu(arch=61)
     site.add_backend(archs=["sm_61"])

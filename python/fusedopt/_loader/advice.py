@@ -1,5 +1,6 @@
 """What to install on a machine. Everything here is pure, and names only wheels of the catalog."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,9 @@ from .machine import Machine, TorchBuild, major_minor
 # torch's builds for later toolkits leave out Pascal, and in time Volta, although nvcc has both.
 _TURING = (7, 5)
 _LAST_CUDA_BEFORE_TURING = (12, 6)
+
+# How CUDA refuses a context on a GPU that other processes fill or hold. No wheel would help.
+_OCCUPIED_GPU = re.compile(r"CUDA error: (out of memory|.*busy or unavailable)")
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,8 @@ def fix_for(
     usable = [verdict.backend.name for verdict in choice.verdicts if verdict.usable]
     if forced and usable:
         return (f"unset {FORCING_VARIABLE}, or set it to one of: {', '.join(usable)}",)
+    if any(_OCCUPIED_GPU.search(verdict.reason or "") for verdict in choice.verdicts):
+        return ("free the GPU (nvidia-smi lists its users), or hide it with CUDA_VISIBLE_DEVICES",)
     installed = [verdict.backend for verdict in choice.verdicts]
     steps = advise(machine, catalog, installed).steps
     return (*steps, f"unset {FORCING_VARIABLE}") if forced else steps
