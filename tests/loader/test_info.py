@@ -144,6 +144,16 @@ def test_missing_or_broken_torch(site, source, cause):
     assert check(site) == 1
 
 
+def test_broken_torch_is_mended_and_not_upgraded(site):
+    site.add_backend()
+    site.set_torch(source="raise OSError('libcudnn.so.9: not found')")
+    record = site.packages / "torch-2.11.0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: torch\nVersion: 2.11.0\n")
+    (problem,) = info(site)[0]["problems"]
+    assert problem["fix"][0] == 'pip install --force-reinstall "torch==2.11.*"'
+
+
 def test_backend_that_crashes_on_import(site):
     site.add_backend(source=SEGFAULTS)
     report, text = info(site)

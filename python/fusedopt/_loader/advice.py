@@ -113,7 +113,8 @@ def _torch_build_runs(pair: Wheel, machine: Machine) -> bool:
 
 def _advise_another_torch(machine: Machine, pairs: Sequence[Wheel], catalog: Catalog) -> Advice:
     torch = machine.torch
-    current = major_minor(torch.version) if torch else None
+    version = torch.version if torch else machine.broken_torch
+    current = major_minor(version) if version else None
 
     def is_installed(pair: Wheel) -> bool:
         return torch is not None and _links_with(pair, torch) and pair.cuda == torch.cuda

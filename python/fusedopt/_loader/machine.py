@@ -81,6 +81,7 @@ class Machine:
     driver_cuda: str | None = None
     gpus: tuple[Gpu, ...] = ()
     ptx_jit: bool = True
+    broken_torch: str | None = None  # The version of one that is installed and does not import.
 
 
 def read_machine(

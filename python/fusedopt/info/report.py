@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from importlib import metadata
 from typing import Any
 
 from .._cpu import cpu_instruction_set, cpu_name
@@ -10,7 +11,7 @@ from .._loader.backends import Backend, find_backends
 from .._loader.catalog import Catalog, read_catalog
 from .._loader.choice import Choice, Verdict, choose
 from .._loader.loading import cause_of, forced_backend
-from .._loader.machine import Driver, Gpu, Machine, read_driver, read_machine
+from .._loader.machine import Driver, Gpu, Machine, dotted, major_minor, read_driver, read_machine
 from ..deepspeed import status as deepspeed_status
 from .trial import IMPORTING_TORCH, Trial, devices_of, run_trial
 
@@ -53,7 +54,16 @@ def gather(take_steps: bool) -> Findings:
     machine = read_machine(trial.torch)
     if driver:
         machine = replace(machine, driver_cuda=driver.cuda, gpus=driver.gpus)
+    if trial.torch is None:
+        machine = replace(machine, broken_torch=_torch_on_disk())
     return Findings(backends, read_catalog(), driver, machine, forced_backend(), trial)
+
+
+def _torch_on_disk() -> str | None:
+    try:
+        return dotted(major_minor(metadata.version("torch")))
+    except (metadata.PackageNotFoundError, TypeError, ValueError):  # Or its metadata is damaged.
+        return None
 
 
 def build_report(findings: Findings) -> Report:
