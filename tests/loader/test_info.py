@@ -161,6 +161,16 @@ def test_backend_that_crashes_on_import(site):
     assert "Segmentation fault) while loading the backend portable" in text
 
 
+def test_crashing_backend_gives_way_only_when_another_is_forced(site):
+    site.add_backend()
+    site.add_backend("cu130-torch211-linked", source=SEGFAULTS)
+    report, text = info(site)
+    assert (report["ok"], report["backend"]) == (False, None)
+    assert "set FUSEDOPT_BACKEND=portable" in text
+    report, _ = info(site, FUSEDOPT_BACKEND="portable")
+    assert (report["ok"], report["backend"]["name"]) == (True, "portable")
+
+
 def test_state_of_the_deepspeed_hook(site):
     report, text = info(site)
     assert report["deepspeed"]["enabled"] is False

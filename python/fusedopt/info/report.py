@@ -9,7 +9,7 @@ from .._cpu import cpu_instruction_set, cpu_name
 from .._loader.advice import advise, fix_for, torch_obstacle
 from .._loader.backends import Backend, find_backends
 from .._loader.catalog import Catalog, read_catalog
-from .._loader.choice import Choice, Verdict, choose
+from .._loader.choice import FORCING_VARIABLE, Choice, Verdict, choose
 from .._loader.loading import cause_of, forced_backend
 from .._loader.machine import Driver, Gpu, Machine, dotted, major_minor, read_driver, read_machine
 from ..deepspeed import status as deepspeed_status
@@ -71,9 +71,15 @@ def build_report(findings: Findings) -> Report:
     # No optimizer will ever meet a GPU that torch cannot use.
     gpus = tuple(gpu for gpu in machine.gpus if not torch_obstacle(findings.narrowed((gpu,))))
     choice = findings.choice(gpus)
-    backends = [_describe_backend(verdict) for verdict in choice.verdicts]
+    verdicts = choice.verdicts
+    if trial.crash:
+        # The loader would not get past the crash, so nothing can be said to be in use.
+        verdicts = tuple(
+            replace(v, reason=v.reason or "the trial did not finish") for v in verdicts
+        )
+    backends = [_describe_backend(verdict) for verdict in verdicts]
 
-    problems = _general_problems(findings)
+    problems = _general_problems(findings, choice)
     devices = []
     for device, its_gpus in devices_of(driver).items():
         problem = _device_problem(findings, device, its_gpus) if machine.torch else None
@@ -142,7 +148,7 @@ def _describe_wheel(findings: Findings, gpus: tuple[Gpu, ...]) -> Report:
     return {"name": advice.wheel, "steps": steps}
 
 
-def _general_problems(findings: Findings) -> list[Problem]:
+def _general_problems(findings: Findings, choice: Choice) -> list[Problem]:
     trial, driver = findings.trial, findings.driver
     problems = []
     if trial.torch_error or trial.activity == IMPORTING_TORCH:
@@ -152,6 +158,8 @@ def _general_problems(findings: Findings) -> list[Problem]:
         )
     elif trial.crash:
         fix = ("reinstall torch and the fusedopt wheels; if it happens again, report this output",)
+        if trial.loading and choice.backend:
+            fix += (f"until then, set {FORCING_VARIABLE}={choice.backend.name}",)
         problems.append(Problem("The trial run did not finish", [trial.crash], fix))
     if driver and driver.error:
         fix = ("check that nvidia-smi works; after an update of the driver, reboot",)

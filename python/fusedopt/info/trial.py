@@ -12,7 +12,7 @@ from .._loader import BackendError, load_backend
 from .._loader.advice import torch_obstacle
 from .._loader.backends import Backend
 from .._loader.choice import obstacle
-from .._loader.loading import try_backend
+from .._loader.loading import forced_backend, try_backend
 from .._loader.machine import Driver, Gpu, TorchBuild, read_machine, read_torch
 
 _PATIENCE_SECONDS = 300
@@ -90,6 +90,10 @@ def _try_everything(
         import torch
 
         trial.rocm_gpus = torch.cuda.device_count()
+
+    if forced := forced_backend():
+        # Forcing is the way around a backend that crashes, so the others are left alone.
+        backends = [backend for backend in backends if backend.name == forced]
 
     for device, gpus in devices_of(driver).items():
         machine = read_machine(trial.torch, driver.cuda if driver else None, gpus)
