@@ -73,6 +73,12 @@ def test_torch_that_cannot_use_the_gpu_is_replaced_first(gpu, driver):
     assert second == "pip install fusedopt-cu126-torch211==1.0"
 
 
+def test_build_that_needs_another_python_is_named_with_it():
+    torch = torch_build("2.16.0+cu132", True, "13.2", TURING_TO_BLACKWELL)
+    (step,) = advise(machine(PASCAL, torch=torch, python="3.15"), CATALOG).steps
+    assert step.endswith("such as 2.14 with CUDA 12.6 on Python 3.14")
+
+
 def test_cpu_torch_beside_a_gpu_is_replaced_by_the_same_release():
     torch = torch_build("2.11.0+cpu", True, None, ())
     assert advise(machine(HOPPER, torch=torch), CATALOG).steps == (

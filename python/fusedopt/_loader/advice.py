@@ -42,10 +42,9 @@ def torch_obstacle(machine: Machine) -> str | None:
 
 def advise(machine: Machine, catalog: Catalog, installed: Sequence[Backend] = ()) -> Advice:
     """Names the best wheel for the machine, and the torch to install first if one is needed."""
-    pairs = [pair for pair in catalog.pairs if _suits(pair, machine)]
     torch = machine.torch
     if torch is None or torch_obstacle(machine):
-        return _advise_another_torch(machine, pairs, catalog)
+        return _advise_another_torch(machine, catalog)
 
     def install(wheel: Wheel, keep_torch: bool = False) -> tuple[str]:
         options = "--no-deps " if keep_torch else ""
@@ -58,6 +57,7 @@ def advise(machine: Machine, catalog: Catalog, installed: Sequence[Backend] = ()
         cuda, minor = major_minor(pair.cuda), major_minor(pair.torch)
         return native, pair.cuda == torch.cuda, pair.default, cuda, minor
 
+    pairs = [pair for pair in catalog.pairs if _suits(pair, machine)]
     pairs.sort(key=preference, reverse=True)
     for pair in pairs:
         if _links_with(pair, torch):
@@ -111,7 +111,7 @@ def _torch_build_runs(pair: Wheel, machine: Machine) -> bool:
     )
 
 
-def _advise_another_torch(machine: Machine, pairs: Sequence[Wheel], catalog: Catalog) -> Advice:
+def _advise_another_torch(machine: Machine, catalog: Catalog) -> Advice:
     torch = machine.torch
     version = torch.version if torch else machine.broken_torch
     current = major_minor(version) if version else None
@@ -123,9 +123,13 @@ def _advise_another_torch(machine: Machine, pairs: Sequence[Wheel], catalog: Cat
         minor = major_minor(pair.torch)
         return minor == current, minor, pair.default, major_minor(pair.cuda)
 
-    candidates = [p for p in pairs if _torch_build_runs(p, machine) and not is_installed(p)]
+    builds = [p for p in catalog.pairs if _torch_build_runs(p, machine) and not is_installed(p)]
+    candidates = [p for p in builds if _suits(p, machine)]
     if not candidates:
         first = "install a build of torch, 2.1 or later, that runs on this machine"
+        if others := [p for p in builds if _suits(p, replace(machine, python=p.pythons[-1]))]:
+            pair = max(others, key=preference)
+            first += f", such as {pair.torch} with CUDA {pair.cuda} on Python {pair.pythons[-1]}"
         if _suits(catalog.base, machine):
             return Advice(catalog.base.name, (first,))
         return Advice(None, (first, *_advise_without_wheel(machine, catalog).steps))
