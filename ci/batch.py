@@ -2,6 +2,7 @@
 
 import textwrap
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -19,9 +20,13 @@ def run(targets: Sequence[Target], logs: Path, job: Callable[[Log, Target], str]
         started = time.monotonic()
         try:
             outcome = job(log, target)
-        except (FactoryError, OSError) as error:
-            log.write(f"== failed: {error}")
-            print(textwrap.indent(f"FAILED: {error}", "    "), flush=True)
+        except Exception as error:  # such as a damaged download, which concerns this wheel alone
+            cause = str(error)
+            if not isinstance(error, FactoryError | OSError):
+                cause = f"{type(error).__name__}: {error}"
+                log.write(traceback.format_exc())
+            log.write(f"== failed: {cause}")
+            print(textwrap.indent(f"FAILED: {cause}", "    "), flush=True)
             failures.append(f"  {target.label}: see {log.path}")
         else:
             log.progress(f"ok in {time.monotonic() - started:.0f} s: {outcome}")

@@ -1,6 +1,7 @@
 """A run's bookkeeping, with cibuildwheel and the audit replaced by stand-ins."""
 
 from types import SimpleNamespace
+from zipfile import BadZipFile
 
 import pytest
 import tomllib
@@ -57,11 +58,12 @@ def edited(sources, name):
     return Sources({**sources.files, name: b"edited"})
 
 
-def test_a_failed_row_does_not_stop_the_others(factory, capsys):
-    factory.failures["cu118-torch21-cp311"] = FactoryError("nvcc crashed")
+@pytest.mark.parametrize("error", [FactoryError("nvcc crashed"), BadZipFile("cut short")])
+def test_a_failed_row_does_not_stop_the_others(factory, capsys, error):
+    factory.failures["cu118-torch21-cp311"] = error
     assert factory.run(*TWO_PAIRS) == 1
     assert factory.delivered() == {"fusedopt-cp311", "cu121-torch21-cp311"}
-    assert "nvcc crashed" in factory.log("cu118-torch21-cp311")
+    assert str(error) in factory.log("cu118-torch21-cp311")
     assert "cu118-torch21-cp311.log" in capsys.readouterr().err
 
 
