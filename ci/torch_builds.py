@@ -27,11 +27,18 @@ def linked_version(minor: str) -> str:
 
 def check_pythons(matrix: Matrix, targets: Sequence[Target]) -> None:
     """Refuses a Python that the matrix gives a torch release and pip's index does not."""
+    minors_offered = cache(_minors_offered)
     problems = []
     for target in targets:
         torch = target.distribution.torch
-        offered = _minors_offered(target.python) if torch else None
-        if torch and offered is not None and torch.minor not in offered:
+        if torch is None:
+            continue
+        offered = minors_offered(target.python)
+        # pip fails alike when offline and for a Python with no torch at all. If it answers for
+        # the oldest Python, a second failure means the latter.
+        if offered is None and minors_offered(matrix.base.pythons[0]):
+            offered = _minors_offered(target.python) or set()
+        if offered is not None and torch.minor not in offered:
             message = f"pip finds no torch {torch.minor} for Python {target.python}; remove it"
             problems.append(matrix.document.complaint(("torch", torch.minor, "pythons"), message))
     if problems:
@@ -82,7 +89,6 @@ def check_facts(matrix: Matrix, default: Distribution, folder: Path, wheel_name:
             raise FactoryError(matrix.document.complaint(place, message))
 
 
-@cache
 def _minors_offered(python: str) -> set[str] | None:
     """None when pip cannot tell, as when offline; a warm cache must still build then."""
     command = [*PIP, "--retries=0", "index", "versions", "--json", "torch"]

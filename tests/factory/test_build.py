@@ -111,6 +111,15 @@ def test_a_python_that_torch_lacks_stops_the_run_before_any_build(factory, capsy
     assert factory.built == []
 
 
+@pytest.mark.parametrize(("answers", "status"), [({"3.10": {"2.1"}}, 1), ({}, 0)])
+def test_a_python_with_no_torch_at_all_is_told_from_being_offline(
+    factory, monkeypatch, answers, status
+):
+    monkeypatch.setattr(torch_builds, "_minors_offered", answers.get)
+    assert factory.run(*TWO_PAIRS) == status
+    assert bool(factory.built) == (status == 0)
+
+
 @pytest.mark.parametrize(
     ("flag", "line"),
     [("--list", "fusedopt-cu121-torch21  2.1"), ("--dry-run", "compile with CUDA 11.8 and gcc")],
