@@ -168,6 +168,7 @@ def _reference_problems(file: MatrixFile) -> Iterator[tuple[Place, str]]:
         yield ("base", "cuda"), absent("toolkits", file.base.cuda)
 
     seen: set[tuple[str, str]] = set()
+    oldest_glibc = file.base.glibc
     for position, pair in enumerate(file.pairs):
         place = ("pairs", position)
         if (pair.torch, pair.cuda) in seen:
@@ -178,11 +179,17 @@ def _reference_problems(file: MatrixFile) -> Iterator[tuple[Place, str]]:
         if pair.torch not in file.torch:
             yield (*place, "torch"), absent("torch", pair.torch)
             continue
+        glibc = pair.glibc or file.torch[pair.torch].glibc
+        oldest_glibc = min(oldest_glibc, glibc, key=Version)
         offered = file.torch[pair.torch].pythons
         for python in pair.pythons or []:
             if python not in offered:
                 message = f"torch {pair.torch} lacks Python {python}; use {', '.join(offered)}"
                 yield (*place, "pythons"), message
+
+    if oldest_glibc != file.base.glibc:
+        message = f"pairs for glibc {oldest_glibc} need this wheel too; use {oldest_glibc}"
+        yield ("base", "glibc"), message
 
     for torch, release in file.torch.items():
         if (torch, release.default_cuda) not in seen:

@@ -62,6 +62,7 @@ def test_spellings_give_the_same_wheels(load, content):
         ("debian", "conda-forge", ":2: toolkits > 11.8 > source: use debian for CUDA 11.8"),
         ("580.65.06", "new", ":3: toolkits > 13.0 > driver: 'new' is no driver version"),
         ('base: {cuda: "11.8"', "base: {cuda: 12.9", ":4: base > cuda: 12.9 is not under"),
+        ('"2.17"}', "2.28}", ":4: base > glibc: pairs for glibc 2.17 need this wheel too; use"),
         ('"3.10"', "3.1", ":6: torch > 2.1 > pythons: Python 3.1 is too old; use 3.10"),
         ("cxx: 20", "cxx: 23", ":7: torch > 2.10 > cxx: Input should be '17' or '20', not '23'"),
         ("cxx: 20, ", "", ":7: torch > 2.10 > cxx: this key is missing; add it"),
