@@ -32,6 +32,22 @@ ALL_OPS = {"needs_nvcc": NeedsNvcc(), "needs_nothing": NeedsNothing()}
 """,
 }
 
+# Like 0.14.5 and 0.17.6, which import their Triton kernels whether or not anything uses them.
+TRITON_PACKAGE = {
+    "__init__.py": """
+HAS_TRITON = True
+from .model_implementations.transformers.ds_transformer import Inference
+""",
+    "model_implementations/transformers/ds_transformer.py": """
+import deepspeed
+if deepspeed.HAS_TRITON:
+    import deepspeed.kernels
+
+class Inference: ...
+""",
+    "kernels.py": "",
+}
+
 
 def put_deepspeed(environment, files=None):
     """Into the working directory, which comes first on the path."""
@@ -126,6 +142,16 @@ def test_a_failed_probe_means_not_compatible(environment):
     assert "CUDA_HOME does not exist" in environment.run(*show, check=False).stdout
     environment.hook("enable")
     assert environment.run(*show).stdout == "{'needs_nvcc': False, 'needs_nothing': True}\n"
+
+
+def test_triton_is_turned_off_only_if_it_stops_the_import(environment):
+    show, cause = ("-c", "import deepspeed; print(deepspeed.HAS_TRITON)"), "Failed to find C"
+    put_deepspeed(environment, {**TRITON_PACKAGE, "kernels.py": f"raise RuntimeError({cause!r})"})
+    assert f"RuntimeError: {cause}" in environment.run(*show, check=False).stdout
+    environment.hook("enable")
+    assert environment.run(*show).stdout.endswith(f"failed to import: {cause}\nFalse\n")
+    put_deepspeed(environment, TRITON_PACKAGE)
+    assert environment.run(*show).stdout == "True\n"
 
 
 def test_without_deepspeed_the_import_fails_as_usual(tmp_path):

@@ -1,6 +1,7 @@
 """Waits for DeepSpeed's modules to be imported, and patches each as soon as it has run."""
 
 import importlib.util
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -56,6 +57,26 @@ _PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "deepspeed": _serve_ops,
 }
 
+# In older releases `import deepspeed` reaches Triton's kernels through this module.
+_TRITON_USER = "deepspeed.model_implementations.transformers.ds_transformer"
+
+
+def _run_with_or_without_triton(loader: Loader, module: ModuleType) -> None:
+    """Triton 3.2 and 3.3 run gcc as soon as a kernel is declared. Training needs none of them."""
+    try:
+        loader.exec_module(module)
+    except Exception as error:
+        deepspeed = vars(sys.modules["deepspeed"])
+        if not deepspeed.get("HAS_TRITON"):
+            raise
+        deepspeed["HAS_TRITON"] = False
+        loader.exec_module(module)
+        logging.getLogger("fusedopt").warning(
+            "fusedopt: DeepSpeed's Triton kernels for inference are off, as they failed to "
+            "import: %s",
+            error,
+        )
+
 
 class _Watcher(MetaPathFinder):
     def __init__(self) -> None:
@@ -64,7 +85,8 @@ class _Watcher(MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _PATCHES or name in self._asking_the_others or target is not None:
+        watched = name in _PATCHES or name == _TRITON_USER
+        if not watched or name in self._asking_the_others or target is not None:
             return None
         self._asking_the_others.add(name)
         try:
@@ -87,5 +109,8 @@ class _PatchingLoader(Loader):
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        _PATCHES[module.__name__](module)
+        if module.__name__ == _TRITON_USER:
+            _run_with_or_without_triton(self._loader, module)
+        else:
+            self._loader.exec_module(module)
+            _PATCHES[module.__name__](module)
