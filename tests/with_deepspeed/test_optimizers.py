@@ -138,6 +138,19 @@ def test_the_shortcut_equals_deepspeeds_loop(kind, device, dtypes):
         assert optimizer.state_dict()["param_groups"] == other.state_dict()["param_groups"]
 
 
+def test_a_rate_below_zero_is_taken_as_in_deepspeed(kind):
+    """LinearLR with end_factor=0 often ends on one, by rounding."""
+    down, up = torch.ones(2, 4).unbind()
+    for param, rate in ((down, 0.125), (up, -0.125)):
+        optimizer = kind([param])
+        param.grad = torch.ones(4)
+        for lr in (0.0, -3e-20, rate):
+            optimizer.param_groups[0]["lr"] = lr
+            optimizer.step()
+    assert (down < 1).all()
+    torch.testing.assert_close(up - 1, 1 - down)
+
+
 def test_an_ordinary_step_is_one_batch(kind, device, op_calls):
     params = make_params(place(kind, device))
     optimizer = kind(params)

@@ -47,7 +47,11 @@ def lamb_hyper(group: Group, step: Any, eps_mode: int) -> Hyper:
 def _hyper(group: Group, step: Any, **options: Any) -> Hyper:
     beta1, beta2 = group["betas"]
     decay = group["weight_decay"] or 0.0  # An int 0 would miss the quick check.
-    return checked(Hyper(group["lr"], beta1, beta2, float(step), group["eps"], decay, **options))
+    hyper = Hyper(group["lr"], beta1, beta2, float(step), group["eps"], decay, **options)
+    # DeepSpeed's ops take any rate, and a schedule that ends at zero can round to just below it.
+    if isinstance(hyper.lr, float) and hyper.lr < 0.0:
+        return checked(hyper._replace(lr=-hyper.lr))._replace(lr=float(hyper.lr))
+    return checked(hyper)
 
 
 def divisor_for(factor: float) -> float:
