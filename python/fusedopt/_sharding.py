@@ -185,7 +185,7 @@ class Shards:
         for batch in self._batches.values():
             try:
                 increment_version(batch.params)
-            except TypeError:  # Older releases take one tensor at a time.
+            except RuntimeError:  # Older releases take one tensor at a time.
                 for param in batch.params:
                     increment_version(param)
 
