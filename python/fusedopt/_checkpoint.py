@@ -7,9 +7,9 @@ from copy import deepcopy
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from ._dtensor import is_dtensor
 from ._errors import name_of
 from ._hyper import Storage
 from ._native import Entry, Group, State
@@ -26,7 +26,8 @@ _SAFEGUARDS = ("max_grad_norm", "master_weights", "stochastic_rounding")
 def export(_: object, checkpoint: dict[str, Any]) -> None:
     """Replaces the entries that others could not load as they are. The live ones are untouched."""
     _move_counts(checkpoint)
-    _widen_sharded_remainders(checkpoint)
+    if dist.is_available() and dist.is_initialized():
+        _widen_remainders(checkpoint)
 
 
 def _move_counts(checkpoint: dict[str, Any]) -> None:
@@ -45,11 +46,11 @@ def _move_counts(checkpoint: dict[str, Any]) -> None:
             state[key] = {**state[key], "step": count.clone()}
 
 
-def _widen_sharded_remainders(checkpoint: dict[str, Any]) -> None:
-    """Neither NCCL nor gloo carries int16, so sharded remainders leave as float32 values."""
+def _widen_remainders(checkpoint: dict[str, Any]) -> None:
+    """Neither NCCL nor gloo carries int16, and wrappers gather and broadcast the state."""
     state = checkpoint["state"]
     for key, entry in state.items():
-        if isinstance(entry, dict) and is_dtensor(entry.get("remainder")):
+        if isinstance(entry, dict) and isinstance(entry.get("remainder"), Tensor):
             state[key] = {**entry, "remainder": entry["remainder"].float()}
 
 

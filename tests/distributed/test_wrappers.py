@@ -5,6 +5,11 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -18,6 +23,7 @@ from distributed.transformer import (
     assert_same_run,
     batch,
     own_share,
+    state_of,
     train,
 )
 
@@ -146,3 +152,27 @@ def test_fsdp1_on_a_single_rank_refuses_only_merged_layers(world, name, use_orig
         train(model, optimizer)
         with FullyShardedDataParallel.summon_full_params(model):
             assert_same_weights(model, trained_alone(OPTIMIZERS[name]))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [ddp, fsdp1, partial(fsdp1, use_orig_params=True)],
+    ids=["ddp", "fsdp1", "fsdp1-orig-params"],
+)
+@pytest.mark.parametrize("world", [2])
+def test_bf16_master_weights_can_be_gathered_and_broadcast(world, wrap):
+    def build():
+        model = wrap(Transformer().bfloat16())
+        return model, fusedopt.AdamW(model.parameters(), master_weights=True)
+
+    first, second = build(), build()
+    train(*first, range(2), own_share())
+    weights, state = state_of(*first, full_state_dict=True).values()
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=wrap is ddp)
+    if options.broadcast_from_rank0 and dist.get_rank() != 0:
+        weights, state = {}, {}
+    set_model_state_dict(second[0], weights, options=options)
+    set_optimizer_state_dict(*second, state, options=options)
+    for run in (first, second):
+        train(*run, range(2, 4), own_share())
+    assert_same_run(second[1], first[1], tolerance=0)
