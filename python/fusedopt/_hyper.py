@@ -12,6 +12,8 @@ Scalar = float | Tensor
 # Where the bias corrections go. These are the values of Correction in csrc/core/table.h.
 CORRECT_NOTHING, CORRECT_MOMENTS, CORRECT_STEP_SIZE = range(3)
 
+_ROUNDING_OF_A_RATE = 1e-9
+
 
 class Hyper(NamedTuple):
     """The numbers of an update. csrc/core/rules has the formulas."""
@@ -72,13 +74,21 @@ def checked(hyper: Hyper) -> Hyper:
     if not max_norm > 0.0:
         raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, not {max_norm}")
     return hyper._replace(
-        lr=_scalar_below(math.inf, "lr", lr),
+        lr=_rate(lr),
         beta1=_scalar_below(1.0, "betas[0]", beta1),
         beta2=_scalar_below(1.0, "betas[1]", beta2),
         eps=_number_below(math.inf, "eps", eps),
         weight_decay=_number_below(math.inf, "weight_decay", decay),
         max_grad_norm=max_norm,
     )
+
+
+def _rate(value: Any) -> Scalar:
+    """A schedule that ends at zero can round to just below it, as LinearLR often does."""
+    on_gpu = isinstance(value, Tensor) and value.is_cuda
+    if not on_gpu and -_ROUNDING_OF_A_RATE < _number("lr", value) < 0.0:
+        return 0.0
+    return _scalar_below(math.inf, "lr", value)
 
 
 def _scalar_below(limit: float, name: str, value: Any) -> Scalar:

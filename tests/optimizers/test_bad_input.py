@@ -138,6 +138,22 @@ def test_bad_options_are_refused_in_the_constructor_and_in_groups(optimizer, opt
     assert len(optimizer.param_groups) == 1
 
 
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_schedule_that_rounds_to_below_zero_steps_and_resumes(optimizer):
+    (p,) = make_params([5], "cpu")
+    optimizer = optimizer([p], lr=1e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, end_factor=0.0, total_iters=5)
+    give_grads([p])
+    for _ in range(5):
+        optimizer.step()
+        schedule.step()
+    assert optimizer.param_groups[0]["lr"] < 0
+    before = p.clone()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert torch.equal(p, before)
+
+
 @pytest.mark.parametrize(("options", "message"), BAD_OPTIONS)
 def test_a_number_that_goes_bad_later_is_refused_by_the_step(options, message):
     optimizer = fusedopt.AdamW([{"params": make_params([5], "cpu")} for _ in range(2)])
