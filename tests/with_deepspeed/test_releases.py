@@ -112,3 +112,4 @@ print("constructed")
     assert "RuntimeError: DeepSpeed could not build fused_adam. fusedopt does not serve" in output
     assert "fused_adam: not recognized" in hooked.hook("status").stdout
     assert "constructed" in hooked.run("-c", program, FUSEDOPT_DEEPSPEED="force").stdout
+    assert "fused_adam: served by force" in hooked.hook("status", FUSEDOPT_DEEPSPEED="force").stdout

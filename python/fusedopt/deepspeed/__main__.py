@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import _startup, status
 from ._contracts import CONTRACTS, objection
-from ._switch import VARIABLE
+from ._switch import VARIABLE, Switch, read_switch
 
 
 def main() -> int:
@@ -77,9 +77,10 @@ def _show_status() -> int:
         print("DeepSpeed is not installed.")
         return 0
     print(f"DeepSpeed {version}")
+    unknown = "served by force" if read_switch() is Switch.FORCE else "not recognized"
     for contract in CONTRACTS:
         reason = objection(contract, Path(spec.origin).parent, version)
-        print(f"  {contract.op}: {f'not recognized; {reason}' if reason else 'served'}")
+        print(f"  {contract.op}: {f'{unknown}; {reason}' if reason else 'served'}")
     return 0
 
 
