@@ -37,7 +37,9 @@ def parse_arguments():
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes at a time")
     add("--patience", type=float, default=900, metavar="SECONDS", help="for any one process")
     parser.epilog = "An empty --configs or --workloads skips that part."
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.backends = list(dict.fromkeys(options.backends))
+    return options
 
 
 class Runner:
