@@ -16,7 +16,7 @@ def name_of(groups: Sequence[Group], index: int) -> str:
         if index < len(group["params"]):
             names = group.get("param_names")
             label = repr(names[index]) if names else index
-            return f"parameter {label} of group {number} ({_describe(group['params'][index])})"
+            return f"parameter {label} of group {number} ({describe(group['params'][index])})"
         index -= len(group["params"])
     raise IndexError(index)
 
@@ -31,7 +31,7 @@ def refused(groups: Sequence[Group], index: int, cause: object) -> RuntimeError:
     )
 
 
-def _describe(tensor: Any) -> str:
+def describe(tensor: Any) -> str:
     if not isinstance(tensor, Tensor):
         return type(tensor).__name__
     shape = "nested" if tensor.is_nested else f"shape {tuple(tensor.shape)}"

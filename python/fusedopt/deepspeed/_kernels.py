@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._collect import filled_step
-from .._errors import cause_of
+from .._errors import cause_of, describe
 from .._hyper import (
     CORRECT_MOMENTS,
     CORRECT_NOTHING,
@@ -125,9 +125,9 @@ def update(rule: Rule, hyper: Hyper, columns: Columns, grad_scale: Scalar = 1.0)
         for index, role, fault in batch.refusals:
             param, tensor = params[index], columns[role][index]
             if role == "param" or (role, index) in stand_ins or not _can_stand_in(param, tensor):
+                cause = cause_of(role, fault)
                 raise RuntimeError(
-                    f"fusedopt cannot update a parameter ({param.dtype}, shape "
-                    f"{tuple(param.shape)}, on {param.device}): {cause_of(role, fault)}."
+                    f"fusedopt cannot update a parameter ({describe(param)}): {cause}."
                 )
             stand_ins[role, index] = tensor.detach()
             like_param = torch.empty_like(param, dtype=tensor.dtype)
