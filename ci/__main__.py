@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ci import ROOT, FactoryError, commands, matrix
-from ci.engine import ENGINES
-from ci.images import POLICIES
+from ci.host.engine import ENGINES
+from ci.host.images import POLICIES
 
 Command = Callable[[matrix.Matrix, argparse.Namespace], None]
 

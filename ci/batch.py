@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ci import FactoryError
-from ci.log import Log
+from ci.host.log import Log
 from ci.matrix import Target
 
 

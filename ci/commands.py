@@ -8,18 +8,20 @@ from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 
-from ci import ROOT, FactoryError, batch, conda, engine, generated, release, toolchains
-from ci import audit as audits
-from ci import index as indexes
-from ci import step as steps
-from ci.build import Builder
-from ci.cache import Cache, default_root
-from ci.images import BuildImages
-from ci.log import Log
-from ci.matrix import Matrix, Target
-from ci.sources import Sources
-from ci.torch_builds import check_pythons
-from ci.workshop import Workshop
+from ci import ROOT, FactoryError, batch
+from ci.host import conda, engine, toolchains
+from ci.host.cache import Cache, default_root
+from ci.host.images import BuildImages
+from ci.host.log import Log
+from ci.host.workshop import Workshop
+from ci.matrix import Matrix, Target, generated
+from ci.publish import index as indexes
+from ci.publish import release
+from ci.trial import step as steps
+from ci.wheel import audit as audits
+from ci.wheel.build import Builder
+from ci.wheel.sources import Sources
+from ci.wheel.torch_builds import check_pythons
 
 
 def build(matrix: Matrix, options: Namespace) -> None:
@@ -129,7 +131,7 @@ def lint(matrix: Matrix, options: Namespace) -> None:
     tools = conda.environment(cache, log, "linters", "actionlint", "shellcheck") / "bin"
     env = {**os.environ, "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
     workflows = sorted(ROOT.glob(".github/workflows/*.yml"))
-    scripts = [ROOT / "ci/factory", *ROOT.glob("ci/*.sh"), *ROOT.glob("scripts/*-wheels")]
+    scripts = [ROOT / "ci/factory", *ROOT.glob("ci/*/*.sh"), *ROOT.glob("scripts/*-wheels")]
     for tool, files in (("actionlint", workflows), ("shellcheck", scripts)):
         if subprocess.call([tools / tool, *files], env=env, cwd=ROOT) != 0:
             raise FactoryError(f"{tool} found the faults above")

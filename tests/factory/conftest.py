@@ -7,7 +7,7 @@ import pytest
 pytest.importorskip("rattler", reason="the factory's tests need requirements/factory.txt")
 
 from ci import ROOT, matrix
-from ci.sources import Sources
+from ci.wheel.sources import Sources
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,1 @@
+"""Takes finished wheels to their users."""

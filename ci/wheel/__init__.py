@@ -1,0 +1,1 @@
+"""Builds one wheel from the sources, and audits its bytes."""

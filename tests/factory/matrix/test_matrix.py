@@ -1,0 +1,141 @@
+import pytest
+
+from ci import ROOT, FactoryError, matrix
+from ci.matrix import generated
+
+SMALL = """\
+toolkits:
+  "11.8": {source: debian, gcc: "11.4", driver: "450.80", archs: [sm_61, sm_86], ptx: [compute_90]}
+  "13.0": {source: conda-forge, gcc: "13.3", driver: "580.65.06", archs: [sm_75, sm_120], ptx: []}
+base: {cuda: "11.8", glibc: "2.17"}
+torch:
+  "2.1": {default_cuda: "11.8", cxx11_abi: false, cxx: 17, glibc: "2.17", pythons: ["3.10", "3.11"]}
+  "2.10": {default_cuda: "13.0", cxx11_abi: true, cxx: 20, glibc: "2.28", pythons: ["3.12"]}
+pairs:
+  - {torch: "2.1", cuda: "11.8"}
+  - {torch: "2.10", cuda: "13.0"}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        path = tmp_path / "matrix.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return matrix.load(path)
+
+    return load
+
+
+def labels(targets):
+    return [target.label for target in targets]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param(SMALL.replace('"', ""), id="unquoted"),
+        pytest.param(SMALL.replace("\n", "\r\n"), id="crlf"),
+        pytest.param(SMALL.encode("utf-8-sig"), id="bom"),
+        pytest.param(SMALL.encode("utf-16"), id="utf-16"),
+        pytest.param(SMALL.replace("sm_86", "8.6").replace("sm_120", "12.0"), id="dotted"),
+        pytest.param(SMALL.replace("sm_61, sm_86", "86, SM61"), id="bare-and-unsorted"),
+        pytest.param(SMALL.replace("false", "no").replace("true", "True"), id="booleans"),
+    ],
+)
+def test_spellings_give_the_same_wheels(load, content):
+    loaded = load(content)
+    assert [pair.label for pair in loaded.pairs] == ["cu118-torch21", "cu130-torch210"]
+    assert loaded.base.pythons == ("3.10", "3.11", "3.12")
+    assert loaded.select() == load(SMALL).select()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("sm_75", "sm_61", ":3: toolkits > 13.0 > archs: CUDA 13.0 lacks sm_61; remove it"),
+        ("compute_90", "compute_100", ":2: toolkits > 11.8 > ptx: CUDA 11.8 lacks sm_100"),
+        ("sm_86", "ampere", ":2: toolkits > 11.8 > archs: 'ampere' is no GPU arch; write it as"),
+        ("sm_86", "6.1", ":2: toolkits > 11.8 > archs: 61 is listed twice; remove one"),
+        ("[sm_61, sm_86]", "[]", ":2: toolkits > 11.8 > archs: the list is empty"),
+        ("[sm_61, sm_86]", "sm_61", ":2: toolkits > 11.8 > archs: write a list here"),
+        ('"11.4"', "12.2", ":2: toolkits > 11.8 > gcc: nvcc 11.8 refuses gcc 12.2; use gcc 11"),
+        ("debian", "conda-forge", ":2: toolkits > 11.8 > source: use debian for CUDA 11.8"),
+        ("580.65.06", "new", ":3: toolkits > 13.0 > driver: 'new' is no driver version"),
+        ('base: {cuda: "11.8"', "base: {cuda: 12.9", ":4: base > cuda: 12.9 is not under"),
+        ('"2.17"}', "2.28}", ":4: base > glibc: pairs for glibc 2.17 need this wheel too; use"),
+        ('"3.10"', "3.1", ":6: torch > 2.1 > pythons: Python 3.1 is too old; use 3.10"),
+        ("cxx: 20", "cxx: 23", ":7: torch > 2.10 > cxx: Input should be '17' or '20', not '23'"),
+        ("cxx: 20, ", "", ":7: torch > 2.10 > cxx: this key is missing; add it"),
+        ('["3.12"]', '["3.12"], pyhtons: []', "pyhtons: unknown key; did you mean pythons?"),
+        ("pairs:", "pair:", ":8: pair: unknown key; did you mean pairs?"),
+        ('"2.10": {', "2.1: {", ":7: torch > 2.1: already given on line 6; keep one"),
+        ('"2.10": {', "2.10.0: {", ":7: torch > 2.10.0: '2.10.0' is no torch version"),
+        ('"11.8"}', '"11.8", pythons: [3.12]}', ":9: pairs > pythons: torch 2.1 lacks Python 3.12"),
+        ('"2.10", cuda: "13.0"', "2.1, cuda: 11.8", ":10: pairs: torch 2.1 with CUDA 11.8 is list"),
+        ('torch: "2.10"', "torch: 2.11", ":10: pairs > torch: 2.11 is not under `torch`; add it"),
+        ('"13.0"}', '"11.8"}', ":7: torch > 2.10: no pair has its default CUDA; add `- {torch"),
+        ("  - {torch", "\t- {torch", ":9: not valid YAML"),
+        ("base: {", "base: &loop {x: *loop, ", ":4: base > x: an alias refers to itself"),
+        (SMALL, "", ":1: toolkits: this key is missing"),
+        (SMALL, "words", ":1: write `key: value` entries here"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place_and_fix(load, old, new, message):
+    with pytest.raises(FactoryError) as raised:
+        load(SMALL.replace(old, new))
+    assert message in str(raised.value)
+
+
+def test_a_pair_overrides_its_release_alone(load):
+    pair = "  - {torch: 2.1, cuda: 13.0, cxx11_abi: true, glibc: 2.28, pythons: [3.11]}\n"
+    plain, special, _ = load(SMALL + pair).pairs
+    assert (plain.torch.cxx11_abi, plain.glibc, plain.pythons) == (False, "2.17", ("3.10", "3.11"))
+    assert (special.torch.cxx11_abi, special.glibc, special.pythons) == (True, "2.28", ("3.11",))
+    assert (plain.torch.is_default, special.torch.is_default) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "name", ["cu118-torch21", "fusedopt-cu118-torch21", "fusedopt_CU118_torch21"]
+)
+def test_a_pair_comes_with_the_base_wheel_that_it_needs(shipped, name):
+    assert labels(shipped.select([name], ["3.11"])) == ["fusedopt-cp311", "cu118-torch21-cp311"]
+
+
+def test_a_python_alone_selects_the_pairs_that_have_it(load):
+    assert labels(load(SMALL).select([], ["3.12"])) == ["fusedopt-cp312", "cu130-torch210-cp312"]
+
+
+@pytest.mark.parametrize(
+    ("names", "pythons", "message"),
+    [
+        (["cu118-toch21"], [], "did you mean cu118-torch21"),
+        (["cu118-torch21"], ["3.12"], "no wheel for Python 3.12; use one of 3.10, 3.11"),
+        (["cu118-torch21"], ["3.11", "3.12"], "no wheel for Python 3.12"),
+        (["cu118-torch21", "cu130-torch210"], ["3.11"], "cu130-torch210 has no wheel"),
+        ([], ["311"], "the matrix has no wheel for Python 311"),
+    ],
+)
+def test_no_part_of_a_request_is_dropped_in_silence(load, names, pythons, message):
+    with pytest.raises(FactoryError, match=message):
+        load(SMALL).select(names, pythons)
+
+
+def test_the_shipped_matrix_keeps_the_support_policy(shipped):
+    def minors(wanted):
+        return [int(pair.torch.minor.split(".")[1]) for pair in shipped.pairs if wanted(pair)]
+
+    defaults = minors(lambda pair: pair.torch.is_default)
+    assert defaults == list(range(1, max(defaults) + 1))
+    assert minors(lambda pair: pair.toolkit.cuda == "11.8") == list(range(1, 8))
+    assert minors(lambda pair: pair.toolkit.cuda == "12.6") == list(range(6, 15))
+    assert shipped.base.glibc == "2.17"
+    assert shipped.base.toolkit.archs == (61, 70, 75, 80, 86, 89, 90, 100, 120)
+
+
+def test_the_generated_files_follow_the_matrix(shipped, load):
+    assert not generated.outdated(shipped, ROOT), "run ci/factory generate"
+    assert set(generated.outdated(load(SMALL), ROOT)) == {
+        ROOT / generated.LOADER_DATA,
+        ROOT / generated.MANUAL,
+    }
