@@ -10,8 +10,8 @@ enter_environment() {
     local python venv=${FUSEDOPT_VENV:-$PWD/.venv}
     python=$("${PYTHON:-python3}" -c '
 import sys
-if sys.version_info < (3, 10):
-    sys.exit("fusedopt needs Python 3.10 or later; set PYTHON to one")
+if sys.version_info < (3, 9):
+    sys.exit("fusedopt needs Python 3.9 or later; set PYTHON to one")
 print(sys.executable)') || return
 
     if [[ ! -f $venv/bin/activate ]]; then

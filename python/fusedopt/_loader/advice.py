@@ -1,5 +1,7 @@
 """What to install on a machine. Everything here is pure, and names only wheels of the catalog."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -126,7 +128,7 @@ def _advise_another_torch(machine: Machine, catalog: Catalog) -> Advice:
     builds = [p for p in catalog.pairs if _torch_build_runs(p, machine) and not is_installed(p)]
     candidates = [p for p in builds if _suits(p, machine)]
     if not candidates:
-        first = "install a build of torch, 2.1 or later, that runs on this machine"
+        first = "install a build of torch, 1.13 or later, that runs on this machine"
         if others := [p for p in builds if _suits(p, replace(machine, python=p.pythons[-1]))]:
             pair = max(others, key=preference)
             first += f", such as {pair.torch} with CUDA {pair.cuda} on Python {pair.pythons[-1]}"

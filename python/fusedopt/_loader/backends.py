@@ -1,5 +1,7 @@
 """The installed backends, as their metadata files describe them."""
 
+from __future__ import annotations
+
 import json
 import sys
 from collections.abc import Iterable

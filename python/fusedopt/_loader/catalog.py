@@ -1,5 +1,7 @@
 """The wheels that a release consists of. wheels.json is generated from matrix.yaml."""
 
+from __future__ import annotations
+
 import json
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,5 +1,7 @@
 """Which backend serves a machine, and why the others do not. Everything here is pure."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +10,7 @@ from .backends import Backend
 from .machine import Machine, TorchBuild, dotted, major_minor
 
 FORCING_VARIABLE = "FUSEDOPT_BACKEND"
-OLDEST_TORCH = (2, 1)
+OLDEST_TORCH = (1, 13)
 
 _FINAL_RELEASE = re.compile(r"\d+\.\d+\.\d+(\+(cpu|cu\d+).*)?")
 

@@ -1,5 +1,7 @@
 """CUDA's rules for which compiled code runs on which GPU and driver."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass
 

@@ -1,5 +1,7 @@
 """Imports the chosen backend, or explains why there is none."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import logging

@@ -1,5 +1,7 @@
 """The facts about a machine that decide which backends can run on it."""
 
+from __future__ import annotations
+
 import ctypes
 import importlib.machinery
 import os

@@ -1,5 +1,7 @@
 """Shows fusedopt's backends, whether they can run on this machine, and what to fix."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import sys

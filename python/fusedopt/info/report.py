@@ -1,5 +1,7 @@
 """Turns what was found into verdicts, problems and fixes. The report is what `--json` prints."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib import metadata

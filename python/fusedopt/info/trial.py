@@ -1,5 +1,7 @@
 """Imports torch and the backends in a child process, so that a crash is one more finding."""
 
+from __future__ import annotations
+
 import logging
 import multiprocessing
 import os

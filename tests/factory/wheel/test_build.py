@@ -1,10 +1,10 @@
 """A run's bookkeeping, with cibuildwheel and the audit replaced by stand-ins."""
 
+import tomllib
 from types import SimpleNamespace
 from zipfile import BadZipFile
 
 import pytest
-import tomllib
 
 from ci import FactoryError
 from ci.__main__ import main
