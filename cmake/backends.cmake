@@ -1,6 +1,6 @@
 # The Python modules, each with the metadata from which the loader decides whether to import it.
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.9 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 file(STRINGS pyproject.toml version REGEX "^version = ")
@@ -20,7 +20,7 @@ function(add_backend binding json_torch json_abi)
   Python_add_library(${target} MODULE WITH_SOABI
                      csrc/binding/geometry.cpp csrc/binding/module.cpp csrc/binding/part.cpp
                      csrc/binding/row_builder.cpp csrc/binding/step.cpp
-                     csrc/binding/${binding}_reader.cpp)
+                     csrc/binding/readers/${binding}.cpp)
   # As one unit, pybind11 is parsed once and the reader inlines into the loop over parameters.
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON)
   target_compile_definitions(${target} PRIVATE FUSEDOPT_MODULE=${target})

@@ -1,10 +1,10 @@
-# The kernel layer: csrc/core, csrc/cpu and csrc/cuda. It sees neither torch's headers nor Python's,
+# The kernel layer: all of csrc but binding/. It sees neither torch's headers nor Python's,
 # so one build serves every wheel of a toolkit.
 
 include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
 set(kernels_compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 
-# The rules say where to fuse a multiply and an add; see core/pack.h.
+# The rules say where to fuse a multiply and an add; see kernel/pack.h.
 set(arithmetic_flags -ffp-contract=off -fno-math-errno)
 
 add_library(fusedopt_kernels STATIC csrc/core/plan.cpp csrc/cpu/dispatch.cpp csrc/cpu/executor.cpp

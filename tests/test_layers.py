@@ -9,7 +9,7 @@ import fusedopt
 
 ROOT = Path(__file__).parents[1]
 KERNEL_FILES = [
-    path for layer in ("core", "cpu", "cuda") for path in (ROOT / "csrc" / layer).rglob("*.*")
+    path for layer in ("core", "kernel", "cpu", "cuda") for path in (ROOT / "csrc" / layer).rglob("*.*")
 ]
 FOREIGN = re.compile(r"#\s*include\s*[<\"](Python\.h|(torch|ATen|c10|pybind11|binding)/)")
 
@@ -17,13 +17,13 @@ FOREIGN = re.compile(r"#\s*include\s*[<\"](Python\.h|(torch|ATen|c10|pybind11|bi
 def test_the_kernel_layer_includes_nothing_of_torch_or_python():
     assert KERNEL_FILES
     assert [path.name for path in KERNEL_FILES if FOREIGN.search(path.read_text())] == []
-    assert FOREIGN.search((ROOT / "csrc/binding/linked_reader.cpp").read_text())
+    assert FOREIGN.search((ROOT / "csrc/binding/readers/linked.cpp").read_text())
 
 
 def test_only_the_linked_reader_includes_torch():
     sources = (ROOT / "csrc").rglob("*.*")
     users = [path.name for path in sources if re.search("<(torch|ATen|c10)/", path.read_text())]
-    assert users == ["linked_reader.cpp"]
+    assert users == ["linked.cpp"]
 
 
 def test_the_package_has_the_projects_version():

@@ -1,5 +1,5 @@
 // Reads torch tensors. This is the only part of a backend that knows torch, and it has two
-// implementations: linked_reader.cpp for one torch release, portable_reader.cpp for any.
+// implementations: readers/linked.cpp for one torch release, readers/portable.cpp for any.
 #pragma once
 
 #include <Python.h>

@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "core/variants.h"
+#include "kernel/variants.h"
 
 namespace fusedopt {
 

@@ -1,9 +1,9 @@
 #include "cpu/kernels.h"
 
-#include "core/passes.h"
-#include "core/rules.h"
-#include "core/variants.h"
-#include "cpu/window.h"
+#include "cpu/simd/window.h"
+#include "kernel/passes.h"
+#include "kernel/rules.h"
+#include "kernel/variants.h"
 
 namespace fusedopt::cpu {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "core/coefficients.h"
 #include "core/table.h"
+#include "kernel/coefficients.h"
 
 namespace fusedopt::cpu {
 

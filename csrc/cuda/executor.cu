@@ -6,8 +6,6 @@
 #include <utility>
 
 #include "core/executor.h"
-#include "core/rules.h"
-#include "core/variants.h"
 #include "cuda/kernels/elementwise.cuh"
 #include "cuda/kernels/grad_norm.cuh"
 #include "cuda/kernels/prepare.cuh"
@@ -15,6 +13,8 @@
 #include "cuda/kernels/two_pass.cuh"
 #include "cuda/kernels/upload.cuh"
 #include "cuda/workspace_layout.h"
+#include "kernel/rules.h"
+#include "kernel/variants.h"
 
 namespace fusedopt::cuda {
 namespace {

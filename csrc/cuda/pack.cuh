@@ -1,4 +1,4 @@
-// Pack for the GPU (see core/pack.h): the eight elements that one thread holds in registers.
+// Pack for the GPU (see kernel/pack.h): the eight elements that one thread holds in registers.
 #pragma once
 
 #include <cstdint>

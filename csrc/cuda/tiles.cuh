@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "core/elements.h"
 #include "core/plan.h"
 #include "cuda/window.cuh"
 #include "cuda/workspace.h"
+#include "kernel/elements.h"
 
 namespace fusedopt::cuda {
 

@@ -1,4 +1,4 @@
-// Windows for the GPU (see core/pack.h). A block of kThreads covers kThreads * kLanes consecutive
+// Windows for the GPU (see kernel/pack.h). A block of kThreads covers kThreads * kLanes consecutive
 // elements. A thread's lanes are runs of kRun neighbours, dealt round the block, so that each
 // access of a warp is one contiguous span. Accesses use the default cache policy: the streaming
 // and no-allocate hints gain next to nothing in any kernel, and cost bandwidth in most.

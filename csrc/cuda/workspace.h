@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/coefficients.h"
 #include "core/plan.h"
+#include "kernel/coefficients.h"
 
 namespace fusedopt::cuda {
 

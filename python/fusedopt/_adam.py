@@ -2,9 +2,9 @@
 
 import torch
 
-from ._hyper import Scalar
-from ._launch import Rule
-from ._optimizer import FusedOptimizer, Params, options_among
+from ._base.optimizer import FusedOptimizer, Params, options_among
+from ._engine.hyper import Scalar
+from ._engine.launch import Rule
 
 
 class Adam(FusedOptimizer, torch.optim.Adam):

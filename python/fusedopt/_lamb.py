@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ._hyper import Hyper, Scalar
-from ._launch import Rule
-from ._native import Group
-from ._optimizer import FusedOptimizer, Params, options_among
+from ._base.optimizer import FusedOptimizer, Params, options_among
+from ._engine.hyper import Hyper, Scalar
+from ._engine.launch import Rule
+from ._engine.native import Group
 
 
 class LayerwiseOptimizer(FusedOptimizer):

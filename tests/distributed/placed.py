@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, distribute_tensor
 from torch.nn import Parameter
 
-from fusedopt._dtensor import local
+from fusedopt._distributed.dtensor import local
 
 
 class Twins:

@@ -273,7 +273,7 @@ def increment_one_version(tensor):
 def test_backward_through_a_graph_from_before_the_step_raises(world, increment):
     twins = Twins(each_kind(line()), fusedopt.AdamW)
     losses = [param.square().sum() for param in twins.params]
-    with mock.patch("fusedopt._sharding.increment_version", increment):
+    with mock.patch("fusedopt._distributed.sharding.increment_version", increment):
         twins.train(1)
     for loss in losses:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -4,9 +4,9 @@
 // in order as others retire, which balances the load and keeps DRAM's accesses close together.
 #pragma once
 
-#include "core/passes.h"
 #include "cuda/launch.cuh"
 #include "cuda/tiles.cuh"
+#include "kernel/passes.h"
 
 namespace fusedopt::cuda {
 

@@ -5,9 +5,9 @@
 // goes from first to last, starts on gradients that are still in L2.
 #pragma once
 
-#include "core/passes.h"
 #include "cuda/launch.cuh"
 #include "cuda/reduce.cuh"
+#include "kernel/passes.h"
 
 namespace fusedopt::cuda {
 

@@ -1,9 +1,9 @@
 // One thread per row advances its step count and derives its coefficients.
 #pragma once
 
-#include "core/coefficients.h"
 #include "cuda/launch.cuh"
 #include "cuda/workspace.h"
+#include "kernel/coefficients.h"
 
 namespace fusedopt::cuda {
 

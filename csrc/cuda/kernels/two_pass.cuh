@@ -7,10 +7,10 @@
 //   apply    moves the weights                                              16 bytes per float32
 #pragma once
 
-#include "core/passes.h"
 #include "cuda/kernels/prepare.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/reduce.cuh"
+#include "kernel/passes.h"
 
 namespace fusedopt::cuda {
 

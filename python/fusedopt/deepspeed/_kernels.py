@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from .._collect import filled_step
-from .._errors import cause_of, describe
-from .._hyper import (
+from .._base.collect import filled_step
+from .._base.errors import cause_of, describe
+from .._engine.hyper import (
     CORRECT_MOMENTS,
     CORRECT_NOTHING,
     CORRECT_STEP_SIZE,
@@ -17,8 +17,8 @@ from .._hyper import (
     Storage,
     checked,
 )
-from .._launch import Launch, Outcome, Request, Rule
-from .._native import Columns, Group, Part, Refusal, State, Step
+from .._engine.launch import Launch, Outcome, Request, Rule
+from .._engine.native import Columns, Group, Part, Refusal, State, Step
 
 ADAM = Rule("adam")
 LAMB = Rule("lamb", layerwise=True)

@@ -5,8 +5,8 @@ from typing import ClassVar, NoReturn
 
 from torch import Tensor
 
-from .._hyper import Hyper, Scalar
-from .._native import Group
+from .._engine.hyper import Hyper, Scalar
+from .._engine.native import Group
 from ._kernels import ADAM, LAMB, adam_hyper, divisor_for, is_16_bit_copy, lamb_hyper, update
 from ._switch import VARIABLE
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._hyper import Hyper, Scalar
-from .._launch import Rule
-from .._native import Entry, Group, State
+from .._engine.hyper import Hyper, Scalar
+from .._engine.launch import Rule
+from .._engine.native import Entry, Group, State
 from ._kernels import ADAM, LAMB, Batch, adam_hyper, divisor_for, is_16_bit_copy, lamb_hyper
 from ._ops import CpuAdamOp, FusedAdamOp, FusedLambOp
 

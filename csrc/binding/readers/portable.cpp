@@ -1,0 +1,274 @@
+// Reads tensors through Python's C API alone, so it works with any torch from 2.1 on.
+//
+// Each call into torch costs up to a tenth of a microsecond and a step makes thousands. So it uses
+// DLPack's exchange interface where torch has it, and otherwise descriptors that it looks up once.
+// Questions that only an unusual tensor can answer "yes" to are asked only of those that look it.
+#include <pybind11/pybind11.h>
+
+#include "binding/reader.h"
+#include "binding/readers/dlpack_exchange.h"
+
+namespace py = pybind11;
+
+namespace fusedopt {
+namespace {
+
+py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+struct Property {
+  py::object descriptor;
+  py::object operator()(PyObject* tensor) const {
+    return checked(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), tensor, nullptr));
+  }
+};
+
+struct Method {
+  py::object descriptor;
+  py::object operator()(PyObject* tensor) const {
+    return checked(PyObject_Vectorcall(descriptor.ptr(), &tensor, 1, nullptr));
+  }
+};
+
+bool is_true(const py::object& answer) { return answer.ptr() == Py_True; }
+
+struct KnownDType {
+  py::object object;
+  DType dtype;
+  bool is_complex;
+};
+
+struct Torch {
+  py::module_ module = py::module_::import("torch");
+  py::object tensor = module.attr("Tensor");
+  py::object parameter = module.attr("nn").attr("Parameter");
+  py::object strided = module.attr("strided");
+  py::object plain_dispatch = tensor.attr("__torch_dispatch__");
+  py::object disable_torch_function = module.attr("_C").attr("DisableTorchFunction");
+  py::object increment_version = module.attr("autograd").attr("graph").attr("increment_version");
+  bool increments_lists = accepts_list(increment_version);
+  dlpack::Describe exchange = find_exchange(tensor);
+
+  Property grad{tensor.attr("grad")}, dtype{tensor.attr("dtype")}, shape{tensor.attr("shape")},
+      device{tensor.attr("device")}, layout{tensor.attr("layout")},
+      is_nested{tensor.attr("is_nested")};
+  Method data_ptr{tensor.attr("data_ptr")}, is_contiguous{tensor.attr("is_contiguous")},
+      stride{tensor.attr("stride")}, storage_offset{tensor.attr("storage_offset")},
+      is_conj{tensor.attr("is_conj")}, is_neg{tensor.attr("is_neg")},
+      is_inference{tensor.attr("is_inference")};
+
+  KnownDType dtypes[8] = {{module.attr("float32"), DType::kFloat32, false},
+                          {module.attr("bfloat16"), DType::kBFloat16, false},
+                          {module.attr("int16"), DType::kInt16, false},
+                          {module.attr("float16"), DType::kFloat16, false},
+                          {module.attr("float64"), DType::kFloat64, false},
+                          {module.attr("complex64"), DType::kFloat32, true},
+                          {module.attr("complex128"), DType::kFloat64, true},
+                          {module.attr("complex32"), DType::kFloat16, true}};
+
+  // Parsing a torch.device is slow; comparing it with the last one is not.
+  py::object last_device = module.attr("device")("cpu");
+  int last_device_index = kCpu;
+
+  static dlpack::Describe find_exchange(const py::object& tensor_class) {
+    const py::object capsule = py::getattr(tensor_class, dlpack::kAttribute, py::none());
+    if (!PyCapsule_IsValid(capsule.ptr(), dlpack::kCapsuleName)) return nullptr;
+    return dlpack::find_describe(
+        static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName)));
+  }
+
+  static bool accepts_list(const py::object& function) {
+    try {
+      return function(py::list()), true;
+    } catch (const py::error_already_set&) {
+      return false;
+    }
+  }
+};
+
+Torch* torch;  // Never destroyed: the interpreter is gone by the time statics are.
+
+bool is_tensor(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(torch->tensor.ptr()));
+}
+
+bool has_own_dispatch(PyObject* tensor) {
+  const py::handle type = py::type::handle_of(tensor);
+  return !type.is(torch->tensor) && !type.is(torch->parameter) &&
+         !py::object(type.attr("__torch_dispatch__")).is(torch->plain_dispatch);
+}
+
+bool find_device(PyObject* tensor, TensorView& view) {
+  py::object device = torch->device(tensor);
+  if (!device.equal(torch->last_device)) {
+    const py::object type = device.attr("type");
+    const bool is_cuda = type.equal(py::str("cuda"));
+    if (!is_cuda && !type.equal(py::str("cpu"))) return false;
+    torch->last_device_index = is_cuda ? device.attr("index").cast<int>() : kCpu;
+    torch->last_device = std::move(device);
+  }
+  view.device = torch->last_device_index;
+  return true;
+}
+
+bool find_dtype(PyObject* tensor, TensorView& view) {
+  const py::object dtype = torch->dtype(tensor);
+  for (const KnownDType& known : torch->dtypes) {
+    if (known.object.is(dtype)) {
+      view.dtype = known.dtype;
+      view.is_complex = known.is_complex;
+      return true;
+    }
+  }
+  return false;
+}
+
+void append(const py::object& integers, std::vector<int64_t>& out) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(integers.ptr()); ++i) {
+    out.push_back(PyLong_AsLongLong(PyTuple_GET_ITEM(integers.ptr(), i)));
+  }
+}
+
+void find_shape(PyObject* tensor, TensorView& view) {
+  view.storage.clear();
+  append(torch->shape(tensor), view.storage);
+  view.dim = static_cast<int>(view.storage.size());
+  view.count = 1;
+  for (const int64_t size : view.storage) view.count *= size;
+  view.is_contiguous = view.count <= 1 || is_true(torch->is_contiguous(tensor));
+  if (!view.is_contiguous) append(torch->stride(tensor), view.storage);
+  view.sizes = view.storage.data();
+  view.strides = view.is_contiguous ? nullptr : view.sizes + view.dim;
+}
+
+// A view into freed storage reports null plus its offset, far below where memory is mapped.
+bool is_freed(PyObject* tensor, const TensorView& view) {
+  const auto address = reinterpret_cast<uintptr_t>(view.data);
+  if (view.count == 0 || address >> 40) return false;
+  const int element_size = size_of(view.dtype) * (view.is_complex ? 2 : 1);
+  return address == 0 || address == torch->storage_offset(tensor).cast<uintptr_t>() * element_size;
+}
+
+// Only complex tensors are conjugated, and only their imaginary parts are negated. Those have gaps,
+// or a single element that lies in the second half of a complex number.
+bool is_lazy(PyObject* tensor, const TensorView& view) {
+  if (view.is_complex && is_true(torch->is_conj(tensor))) return true;
+  const bool second_half = reinterpret_cast<uintptr_t>(view.data) & size_of(view.dtype);
+  return (!view.is_contiguous || (view.count == 1 && second_half)) &&
+         is_true(torch->is_neg(tensor));
+}
+
+bool find_dtype(const dlpack::Tensor& tensor, TensorView& view) {
+  view.is_complex = tensor.code == dlpack::kComplex;
+  const int bits = view.is_complex ? tensor.bits / 2 : tensor.bits;
+  if (tensor.code == dlpack::kFloat || view.is_complex) {
+    view.dtype = bits == 64 ? DType::kFloat64 : bits == 32 ? DType::kFloat32 : DType::kFloat16;
+  } else if (tensor.code == dlpack::kBFloat || tensor.code == dlpack::kInt) {
+    view.dtype = tensor.code == dlpack::kInt ? DType::kInt16 : DType::kBFloat16;
+  } else {
+    return false;
+  }
+  return bits == 8 * size_of(view.dtype) && tensor.lanes == 1;
+}
+
+// Returns false for anything but a plain case, and leaves finding the cause to the slower way.
+bool describe_by_exchange(PyObject* object, TensorView& view) {
+  dlpack::Tensor tensor;
+  if (!torch->exchange) return false;
+  if (torch->exchange(object, &tensor) != 0) return PyErr_Clear(), false;
+  const bool is_cuda = tensor.device_type == dlpack::kDeviceCuda;
+  if (!is_cuda && tensor.device_type != dlpack::kDeviceCpu) return false;
+  if (!tensor.data || !find_dtype(tensor, view) || (tensor.dim > 0 && !tensor.strides))
+    return false;
+  view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  view.device = is_cuda ? tensor.device_index : kCpu;
+  view.dim = tensor.dim;
+  view.sizes = tensor.sizes;
+  view.strides = tensor.strides;
+  view.count = 1;
+  view.is_contiguous = true;
+  for (int axis = tensor.dim - 1; axis >= 0; --axis) {
+    view.is_contiguous &= tensor.sizes[axis] == 1 || tensor.strides[axis] == view.count;
+    view.count *= tensor.sizes[axis];
+  }
+  return view.count > 0;
+}
+
+Fault describe_strided(PyObject* tensor, TensorView& view) {
+  if (!describe_by_exchange(tensor, view)) {
+    if (!find_device(tensor, view)) return faults::kDevice;
+    if (!find_dtype(tensor, view)) return faults::kDType;
+    view.data = static_cast<char*>(PyLong_AsVoidPtr(torch->data_ptr(tensor).ptr()));
+    find_shape(tensor, view);
+  }
+  if (is_lazy(tensor, view)) return faults::kLazy;
+  return is_freed(tensor, view) ? faults::kNoMemory : nullptr;
+}
+
+Fault describe(PyObject* tensor, TensorView& view) {
+  if (!is_tensor(tensor)) return faults::kNotATensor;
+  if (has_own_dispatch(tensor)) return faults::kSubclass;
+  try {
+    return describe_strided(tensor, view);
+  } catch (const py::error_already_set& error) {
+    // torch raises when asked for the address or the shape of a tensor that has none.
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    const bool strided = torch->layout(tensor).is(torch->strided);
+    return strided && !is_true(torch->is_nested(tensor)) ? faults::kNoMemory : faults::kNotStrided;
+  }
+}
+
+}  // namespace
+
+struct Reader::Held {
+  std::vector<py::object> alive;
+  py::list written;
+};
+
+void Reader::initialize() { torch = new Torch; }
+Reader::Reader() : held_(std::make_unique<Held>()) {}
+Reader::~Reader() = default;
+
+// Otherwise a __torch_function__ mode, such as torch.set_default_device's, would run on each call.
+Reader::Scope::Scope() {
+  py::object context = torch->disable_torch_function();
+  context.attr("__enter__")();
+  context_ = context.release().ptr();
+}
+
+Reader::Scope::~Scope() {
+  const auto context = py::reinterpret_steal<py::object>(context_);
+  context.attr("__exit__")(py::none(), py::none(), py::none());
+}
+
+// What lies behind a Python object is torch's secret.
+void Reader::prefetch(PyObject* const*, size_t) {}
+
+Fault Reader::read(PyObject* tensor, TensorView& view) {
+  const Fault fault = describe(tensor, view);
+  if (!fault && view.device == kCpu) {
+    held_->alive.push_back(py::reinterpret_borrow<py::object>(tensor));
+  }
+  return fault;
+}
+
+bool Reader::read_grad(PyObject* param, TensorView& view, Fault& fault) {
+  if (!is_tensor(param)) return fault = faults::kNotATensor, true;
+  const py::object grad = torch->grad(param);
+  if (grad.is_none()) return false;
+  fault = read(grad.ptr(), view);
+  return true;
+}
+
+void Reader::will_write(PyObject* tensor) { held_->written.append(py::handle(tensor)); }
+
+void Reader::mark_written() {
+  if (torch->increments_lists) return void(torch->increment_version(held_->written));
+  for (const py::handle tensor : held_->written) {
+    if (!is_true(torch->is_inference(tensor.ptr()))) torch->increment_version(tensor);
+  }
+}
+
+}  // namespace fusedopt

@@ -1,0 +1,25 @@
+// Pack<T>: kLanes values that are computed on together. It is a SIMD register on the CPU and one
+// thread's share of a tile on the GPU. Rules and formats are written once, in terms of it.
+//
+// Each processor provides, lane by lane:
+//   Bits, a Pack<uint32_t> that holds the bits of 16-bit or 32-bit elements, zero-extended
+//   Pack(T), pack[lane], pack.set(lane, T)
+//   + - * / & | ^ << >>, and == > giving the mask that select(mask, a, b) takes
+//   mad(a, b, c), root(a), convert<To>(a), bit_cast<To>(a), from_float16(a), to_float16(a)
+//
+// Contraction is off in both compilers and mad() is the only fused operation. Every kernel of one
+// processor therefore rounds alike, which is what makes master weights track float32 bit for bit.
+//
+// Each processor also provides Windows. A window says which elements of a row the lanes stand for:
+//   index(lane), has(lane)  the element's number, and whether the row is that long
+//   low_indices()           the low 32 bits of every lane's number
+//   load(array)             lanes past the end read as zero...
+//   store(array, pack)      ...and are not written
+//   prefetch(array, size)   a hint that an array with elements of that size is about to be read
+#pragma once
+
+#ifdef __CUDACC__
+#include "cuda/pack.cuh"
+#else
+#include "cpu/simd/pack.h"
+#endif

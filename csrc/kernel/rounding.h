@@ -1,0 +1,67 @@
+// bf16 conversions, to the nearest value or at random.
+#pragma once
+
+#include <cstdint>
+
+#include "kernel/pack.h"
+
+namespace fusedopt {
+inline namespace FUSEDOPT_TARGET {
+
+FUSEDOPT_INLINE Pack<float> from_bfloat16(Bits stored) { return bit_cast<float>(stored << 16); }
+
+// Adds `carry`, which is below 2^16, to the bits and keeps the upper half. The carry could turn a
+// NaN into an infinity or a zero, so NaN has a case of its own.
+FUSEDOPT_INLINE Bits carry_into_bfloat16(Pack<float> value, Bits carry) {
+  const Bits upper = (bit_cast<uint32_t>(value) + carry) >> 16;
+  return select(value == value, upper, Bits(0x7FFF));
+}
+
+#ifndef FUSEDOPT_HARDWARE_BFLOAT16
+FUSEDOPT_INLINE Bits to_bfloat16(Pack<float> value) {
+  const Bits odd = (bit_cast<uint32_t>(value) >> 16) & Bits(1);
+  return carry_into_bfloat16(value, Bits(0x7FFF) + odd);
+}
+#endif
+
+// How one array's bf16 stores round.
+struct Rounding {
+  bool stochastic;
+  Bits noise;  // Uniform below 2^16.
+
+  FUSEDOPT_INLINE Bits operator()(Pack<float> value) const {
+    return stochastic ? carry_into_bfloat16(value, noise) : to_bfloat16(value);
+  }
+};
+
+// Random bits for each element, as a function of the row's key and the element's number alone, so
+// they do not depend on threads, blocks or alignment and need no state. The multipliers are
+// those of Chris Wellons's "lowbias32".
+class Noise {
+ public:
+  template <class Window>
+  FUSEDOPT_INLINE Noise(bool stochastic, const uint32_t (&key)[2], const Window& window)
+      : stochastic_(stochastic), first_(0), second_(0) {
+    if (!stochastic) return;
+    const uint32_t salt = key[1] + uint32_t(window.index(0) >> 32);
+    first_ = mix(mix(window.low_indices() + Bits(key[0]), 0x7FEB352D) ^ Bits(salt), 0x846CA68B);
+    first_ = first_ ^ (first_ >> 16);
+    second_ = mix(first_ * Bits(0x7FEB352D), 0x846CA68B);
+  }
+
+  FUSEDOPT_INLINE Rounding for_param() const { return {stochastic_, first_ >> 16}; }
+  FUSEDOPT_INLINE Rounding for_exp_avg() const { return {stochastic_, first_ & Bits(0xFFFF)}; }
+  // The running maximum shares it, so that rounding keeps the maximum at or above exp_avg_sq.
+  FUSEDOPT_INLINE Rounding for_exp_avg_sq() const { return {stochastic_, second_ >> 16}; }
+
+ private:
+  FUSEDOPT_INLINE static Bits mix(Bits bits, uint32_t multiplier) {
+    return (bits ^ (bits >> 16)) * Bits(multiplier);
+  }
+
+  bool stochastic_;
+  Bits first_, second_;
+};
+
+}  // namespace FUSEDOPT_TARGET
+}  // namespace fusedopt

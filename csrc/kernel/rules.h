@@ -1,0 +1,26 @@
+// The list of update rules. Each gets kernels for every processor and variant by being named here.
+#pragma once
+
+#include <cstring>
+#include <stdexcept>
+
+#include "kernel/rules/adam.h"
+#include "kernel/rules/lamb.h"
+
+namespace fusedopt {
+inline namespace FUSEDOPT_TARGET {
+
+template <class... Rule>
+struct RuleList {
+  template <class Visitor>
+  static void visit(const char* name, Visitor&& visitor) {
+    if (!((std::strcmp(name, Rule::kName) == 0 && (visitor(Rule{}), true)) || ...)) {
+      throw std::invalid_argument("unknown update rule");
+    }
+  }
+};
+
+using Rules = RuleList<Adam, Lamb>;
+
+}  // namespace FUSEDOPT_TARGET
+}  // namespace fusedopt

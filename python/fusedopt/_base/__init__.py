@@ -1,0 +1,1 @@
+"""What every optimizer class shares: options, state, checkpoints and the step itself."""

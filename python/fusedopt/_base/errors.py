@@ -1,0 +1,38 @@
+"""Words the errors that name a parameter."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._engine.native import Group
+
+_ROLES = {"param": "it", "grad": "its gradient", "mirror": "its 16-bit copy"}
+
+
+def name_of(groups: Sequence[Group], index: int) -> str:
+    """Such as "parameter 3 of group 0 (torch.float32, shape (8, 4), on cpu)"."""
+    for number, group in enumerate(groups):
+        if index < len(group["params"]):
+            names = group.get("param_names")
+            label = repr(names[index]) if names else index
+            return f"parameter {label} of group {number} ({describe(group['params'][index])})"
+        index -= len(group["params"])
+    raise IndexError(index)
+
+
+def cause_of(role: str, fault: str) -> str:
+    return f"{_ROLES.get(role, f'its {role}')} {fault}"
+
+
+def refused(groups: Sequence[Group], index: int, cause: object) -> RuntimeError:
+    return RuntimeError(
+        f"fusedopt cannot update {name_of(groups, index)}: {cause}. Nothing was changed."
+    )
+
+
+def describe(tensor: Any) -> str:
+    if not isinstance(tensor, Tensor):
+        return type(tensor).__name__
+    shape = "nested" if tensor.is_nested else f"shape {tuple(tensor.shape)}"
+    return f"{tensor.dtype}, {shape}, on {tensor.device}"

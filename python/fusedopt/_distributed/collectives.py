@@ -1,0 +1,51 @@
+"""Sums over the ranks of a device mesh, each in one all-reduce per dimension of the mesh."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .dtensor import Mesh
+
+
+class Span(NamedTuple):
+    """The ranks that differ from this one only along `dims` of `mesh`."""
+
+    mesh: Mesh
+    dims: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, mesh: Mesh) -> "Span":
+        return cls(mesh, tuple(range(mesh.ndim)))
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(self.mesh.size, self.dims))
+
+    def sum_in_place(self, tensor: Tensor) -> None:
+        groups = [self.mesh.get_group(dim) for dim in self.dims]
+        # Offloaded shards are on the CPU, where NCCL cannot reach them. Only then is there a wait.
+        detour = tensor.is_cpu and not all("cpu:" in dist.get_backend_config(g) for g in groups)
+        carried = tensor.to(self.mesh.device_type, non_blocking=True) if detour else tensor
+        for group in groups:
+            dist.all_reduce(carried, group=group)
+        if detour:
+            tensor.copy_(carried)
+
+    def summed(self, tensors: Sequence[Tensor], divisor: int) -> list[Tensor]:
+        """New tensors, each the sum over the ranks divided by `divisor`."""
+        flat = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+        if divisor != 1:
+            flat /= divisor
+        self.sum_in_place(flat)
+        pieces = flat.split([tensor.numel() for tensor in tensors])
+        return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+
+def accumulate(total: Tensor, terms: Iterable[Tensor], weight: float = 1.0) -> None:
+    """Adds tensors from any device to `total`. Only a copy to the host has to wait."""
+    for term in terms:
+        total.add_(term.to(total.device, non_blocking=not total.is_cpu), alpha=weight)

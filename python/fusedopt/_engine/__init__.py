@@ -1,0 +1,1 @@
+"""Tensors in, one update out. It knows no optimizer class."""
