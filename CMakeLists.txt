@@ -1,6 +1,12 @@
 # docs/building.md describes the options.
 cmake_minimum_required(VERSION 3.24)
-project(fusedopt LANGUAGES CXX)
+project(fusedopt LANGUAGES NONE)
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "fusedopt runs on Linux alone, WSL 2 included, and this is "
+                      "${CMAKE_SYSTEM_NAME}. Use torch.optim here; docs/wheels.md shows how one "
+                      "requirements file serves both.")
+endif()
+enable_language(CXX)
 
 set(FUSEDOPT_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")
 set(FUSEDOPT_CUDA_ARCHS default CACHE STRING "Machine code to bake in, such as 80;90, or none")

@@ -41,12 +41,15 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     add(commands.build, _selection, _build_options, _engine, _wheelhouse)
+    add(commands.sdist, _wheelhouse)
     add(commands.step, _selection, _step_options, _engine, _wheelhouse)
     add(commands.audit, _selection, _wheelhouse)
     add(commands.index, _index_options, _wheelhouse)
     add(commands.generate)
     add(commands.jobs, _jobs_options)
-    add(commands.upload, _wheelhouse)
+    add(commands.preflight)
+    add(commands.publish, _wheelhouse)
+    add(commands.upload, _upload_options, _wheelhouse)
     add(commands.lint)
     return parser
 
@@ -57,8 +60,27 @@ def _selection(parser: argparse.ArgumentParser) -> None:
         "--python", action="append", default=[], metavar="X.Y", help="may repeat; default: all"
     )
     parser.add_argument(
+        "--arch",
+        action="append",
+        default=[],
+        type=_processor,
+        choices=matrix.PROCESSORS,
+        help="may repeat; default: x86_64",
+    )
+    parser.add_argument(
+        "--for",
+        dest="interpreter",
+        metavar="PYTHON",
+        help="the wheels that fit this interpreter's torch, and this machine's GPUs",
+    )
+    parser.add_argument(
         "--only", metavar="WHEELS", help="these and nothing else, as in cu118-torch21-cp311,..."
     )
+
+
+def _processor(text: str) -> str:
+    name = text.lower().replace("-", "_")
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
 
 
 def _build_options(parser: argparse.ArgumentParser) -> None:
@@ -99,11 +121,23 @@ def _jobs_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tag", help="plan this release's full matrix, not the smoke set")
 
 
+def _upload_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--released", action="store_true", help="take the latest GitHub release, not the wheelhouse"
+    )
+
+
 def _engine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--engine",
+        type=str.lower,
         choices=ENGINES,
         help="default: FUSEDOPT_ENGINE, or else the first of these that works",
+    )
+    parser.add_argument(
+        "--install-engine",
+        action="store_true",
+        help="if none works, install podman with apt-get; needs root",
     )
 
 

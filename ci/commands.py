@@ -2,9 +2,10 @@
 
 import json
 import os
+import shlex
 import subprocess
-import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -14,11 +15,15 @@ from ci.host.cache import Cache, default_root
 from ci.host.images import BuildImages
 from ci.host.log import Log
 from ci.host.workshop import Workshop
-from ci.matrix import Matrix, Target, generated
+from ci.matrix import PROCESSORS, X86_64, Matrix, Target, generated
+from ci.publish import github, pypi, release, settings
 from ci.publish import index as indexes
-from ci.publish import release
+from ci.publish.assets import Asset
+from ci.publish.github_api import Repository
 from ci.trial import step as steps
 from ci.wheel import audit as audits
+from ci.wheel import fitting, readme
+from ci.wheel import sdist as sdists
 from ci.wheel.build import Builder
 from ci.wheel.sources import Sources
 from ci.wheel.torch_builds import check_pythons
@@ -26,11 +31,10 @@ from ci.wheel.torch_builds import check_pythons
 
 def build(matrix: Matrix, options: Namespace) -> None:
     """Build and audit the named pairs, or all, and the fusedopt wheels that they need."""
-    targets, sources = _selection(matrix, options), Sources.read(ROOT)
+    targets, sources = _selection(matrix, options), _sources(matrix)
     if options.list:
-        headings, *rows = generated.wheel_table(matrix)
         chosen = {target.distribution.name for target in targets}
-        _print_table([headings, *(row for row in rows if row[0] in chosen)])
+        _print_table(generated.wheel_table(d for d in matrix.distributions if d.name in chosen))
         return
     if options.dry_run:
         for toolkit in dict.fromkeys(target.distribution.toolkit for target in targets):
@@ -42,11 +46,21 @@ def build(matrix: Matrix, options: Namespace) -> None:
 
     check_pythons(matrix, targets)
     cache, logs = Cache(default_root()), _logs(options, "build")
-    chosen_engine = engine.find(options.engine, Log(logs / "engine.log"))
+    chosen_engine = _engine(options, logs)
     builder = Builder(matrix, sources, BuildImages(options.image), options.wheelhouse)
     batch.run(
         targets, logs, lambda log, each: builder.deliver(Workshop(cache, chosen_engine, log), each)
     )
+    if options.interpreter:
+        command = [options.interpreter, "-m", "pip", "install", "--no-index", "--no-deps"]
+        command += ["--force-reinstall", "--find-links", str(options.wheelhouse)]
+        print("To install:", shlex.join(command + [each.distribution.name for each in targets]))
+
+
+def sdist(matrix: Matrix, options: Namespace) -> None:
+    """Build the source distribution."""
+    log = Log(_logs(options, "build") / "sdist.log")
+    print(f"wrote {sdists.build(Cache(default_root()), log, _sources(matrix), options.wheelhouse)}")
 
 
 def step(matrix: Matrix, options: Namespace) -> None:
@@ -54,12 +68,12 @@ def step(matrix: Matrix, options: Namespace) -> None:
     targets, version = _selection(matrix, options), Sources.read(ROOT).version
     for target in targets:
         if not (options.wheelhouse / target.filename(version)).exists():
-            fix = f"scripts/build-wheels {target.distribution.label} --python {target.python}"
+            fix = f"scripts/build-wheels --only {target.label}"
             raise FactoryError(f"{options.wheelhouse} lacks {target.label}; run {fix}")
 
     cache, logs = Cache(default_root()), _logs(options, "step")
-    chosen_engine = engine.find(options.engine, Log(logs / "engine.log"))
-    torches = steps.plan(matrix, targets, options.torch_index.rstrip("/") or None)
+    chosen_engine = _engine(options, logs)
+    torches = steps.plan(matrix, targets, options.torch_index.strip().rstrip("/") or None)
     with cache.scratch() as site:
         indexes.write(matrix, indexes.wheelhouse_links(options.wheelhouse), site)
         with (
@@ -75,27 +89,24 @@ def step(matrix: Matrix, options: Namespace) -> None:
 
 def audit(matrix: Matrix, options: Namespace) -> None:
     """Check that the wheelhouse holds the chosen wheels and no others, and audit each."""
-    targets, sources = _selection(matrix, options), Sources.read(ROOT)
-    release.check_whole(options.wheelhouse, targets, sources.version)
-    cache = Cache(default_root())
-
-    def job(log: Log, target: Target) -> str:
-        wheel = options.wheelhouse / target.filename(sources.version)
-        cuobjdump = toolchains.cuobjdump(cache, log, target.distribution.toolkit)
-        audits.check(wheel, target, sources, cuobjdump)
-        return str(wheel.name)
-
-    batch.run(targets, _logs(options, "audit"), job)
+    targets = _selection(matrix, options)
+    release.check_whole(options.wheelhouse, targets, Sources.read(ROOT).version)
+    _audit(targets, options)
 
 
 def index(matrix: Matrix, options: Namespace) -> None:
-    """Write a static package index, and a page that shows which wheel to install."""
+    """Audit the wheels, then write a static package index and a page that helps to choose."""
     if options.releases:
-        links = indexes.release_links(options.releases)
+        wheels = indexes.release_links(options.releases)  # audited before they were released
     else:
-        links = indexes.wheelhouse_links(options.wheelhouse)
-    indexes.write(matrix, links, options.site.resolve())
-    print(f"indexed {len(links)} wheels in {options.site}")
+        wheels = indexes.wheelhouse_links(options.wheelhouse)
+        version = Sources.read(ROOT).version
+        known = {target.filename(version): target for target in matrix.wheels}
+        if strays := [wheel.filename for wheel in wheels if wheel.filename not in known]:
+            raise FactoryError(f"{strays[0]} is no wheel of this matrix and version; remove it")
+        _audit([known[wheel.filename] for wheel in wheels], options)
+    indexes.write(matrix, wheels, options.site.resolve())
+    print(f"indexed {len(wheels)} wheels in {options.site}")
 
 
 def generate(matrix: Matrix, options: Namespace) -> None:
@@ -112,16 +123,38 @@ def jobs(matrix: Matrix, options: Namespace) -> None:
     if stale := generated.outdated(matrix, ROOT):
         names = " and ".join(path.name for path in stale)
         raise FactoryError(f"{names} must follow the matrix; run `ci/factory generate`")
-    targets = matrix.select() if options.tag else release.smoke_targets(matrix)
+    targets = matrix.wheels if options.tag else release.smoke_targets(matrix)
     for kind, entries in release.jobs(targets).items():
         print(f"{kind}={json.dumps(entries)}")
     print(f"wheels={','.join(target.label for target in targets)}")
 
 
+def preflight(matrix: Matrix, options: Namespace) -> None:
+    """Check the settings that a release needs, on GitHub and in the environment."""
+    settings.check(matrix, Repository())
+    print("the settings allow a release")
+
+
+def publish(matrix: Matrix, options: Namespace) -> None:
+    """Upload a whole release to GitHub, and then make it public. Run it again to resume."""
+    version = Sources.read(ROOT).version
+    files = _release_files(matrix, options)
+    github.publish(Repository(), version, files)
+    print(f"v{version} is public, with {len(files)} files")
+
+
 def upload(matrix: Matrix, options: Namespace) -> None:
-    """Upload a whole release to PyPI with twine. Run it again to resume."""
-    twine = [sys.executable, "-m", "twine"]
-    release.upload(matrix, options.wheelhouse, Sources.read(ROOT).version, twine)
+    """Upload to PyPI what it lacks of a release, as far as its limit on new projects allows."""
+    if options.released:
+        files = github.released_assets(Repository())
+    else:
+        files = _release_files(matrix, options)
+    if not files:
+        print("nothing has been released")
+    elif waiting := pypi.upload(pypi.connect(), matrix, files):
+        print(f"PyPI's limits leave {len(waiting)} projects for a later run: {', '.join(waiting)}")
+    else:
+        print(f"PyPI has all {len(files)} files")
 
 
 def lint(matrix: Matrix, options: Namespace) -> None:
@@ -139,11 +172,51 @@ def lint(matrix: Matrix, options: Namespace) -> None:
 
 
 def _selection(matrix: Matrix, options: Namespace) -> list[Target]:
-    if options.only is None:
-        return matrix.select(options.pairs, options.python)
-    if options.pairs or options.python:
-        raise FactoryError("--only names whole wheels, so give no pair or --python with it")
-    return matrix.select_exactly(options.only.split(","))
+    by_parts = options.pairs or options.python or options.arch
+    if sum(map(bool, [by_parts, options.only is not None, options.interpreter])) > 1:
+        raise FactoryError(
+            "--only and --for each choose whole wheels, so give nothing else with one"
+        )
+    if options.only is not None:
+        return matrix.select_exactly(options.only.split(","))
+    if options.interpreter:
+        return fitting.wheels_for(matrix, options.interpreter)
+    processors = [PROCESSORS[name] for name in dict.fromkeys(options.arch)] or [X86_64]
+    return [
+        target
+        for each in processors
+        for target in matrix.select(options.pairs, options.python, each)
+    ]
+
+
+def _sources(matrix: Matrix) -> Sources:
+    return readme.with_absolute_links(Sources.read(ROOT), matrix)
+
+
+def _engine(options: Namespace, logs: Path) -> engine.Engine:
+    return engine.find(options.engine, Log(logs / "engine.log"), may_install=options.install_engine)
+
+
+def _audit(targets: Sequence[Target], options: Namespace) -> None:
+    cache, sources = Cache(default_root()), Sources.read(ROOT)
+
+    def job(log: Log, target: Target) -> str:
+        wheel = options.wheelhouse / target.filename(sources.version)
+        cuobjdump = toolchains.cuobjdump(cache, log, target.distribution.toolkit)
+        audits.check(wheel, target, sources, cuobjdump)
+        return str(wheel.name)
+
+    batch.run(targets, _logs(options, "audit"), job)
+
+
+def _release_files(matrix: Matrix, options: Namespace) -> list[Asset]:
+    version = Sources.read(ROOT).version
+    release.check_whole(options.wheelhouse, matrix.wheels, version)
+    source = sdists.filename(version)
+    if not (options.wheelhouse / source).exists():
+        sdist(matrix, options)
+    names = [*(target.filename(version) for target in matrix.wheels), source]
+    return [Asset.of_file(options.wheelhouse / name) for name in names]
 
 
 def _logs(options: Namespace, job: str) -> Path:

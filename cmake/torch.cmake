@@ -34,8 +34,8 @@ string(REGEX REPLACE ".*['\"](.+)['\"].*" "\\1" torch_version "${torch_version}"
 
 if(FUSEDOPT_TORCH_CXX_STANDARD)
   set(torch_standard ${FUSEDOPT_TORCH_CXX_STANDARD})
-elseif(torch_version VERSION_GREATER_EQUAL 2.14)
-  set(torch_standard 20)
+elseif(torch_version VERSION_GREATER_EQUAL 2.13)
+  set(torch_standard 20)  # As its own TorchConfig.cmake asks.
 else()
   set(torch_standard 17)
 endif()

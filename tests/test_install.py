@@ -1,4 +1,4 @@
-"""Installs the last commit as a user would, outside the checkout and beside an existing torch."""
+"""Installs from source as a user would, outside the checkout and beside an existing torch."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
-BUILD_TOOLS = "ar as c++ cc g++ gcc git ld make nm ranlib sh strip uname"
+BUILD_TOOLS = "ar as c++ cc g++ gcc ld make nm ranlib sh strip uname"
 
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 
@@ -54,13 +54,16 @@ def checked_backend(python, folder):
     return json.JSONDecoder().raw_decode(output)[0]["backends"][0]
 
 
-def test_from_git_without_nvcc(tmp_path):
+def test_from_the_sdist_without_nvcc(tmp_path):
+    hook = f"from scikit_build_core.build import build_sdist; build_sdist({str(tmp_path)!r})"
+    run(sys.executable, "-c", hook, cwd=ROOT, path=os.environ["PATH"])
+    (sdist,) = tmp_path.glob("*.tar.gz")
     tools = tmp_path / "tools"
     tools.mkdir()
     for tool in filter(None, map(shutil.which, BUILD_TOOLS.split())):
         (tools / Path(tool).name).symlink_to(tool)
     python = new_environment(tmp_path / "venv")
-    log = run(python, "-m", "pip", "install", "-v", f"git+file://{ROOT}", cwd=tmp_path, path=tools)
+    log = run(python, "-m", "pip", "install", "-v", sdist, cwd=tmp_path, path=tools)
     assert "CPU kernels alone" in " ".join(log.split())
     assert "Successfully installed fusedopt-" in log
     assert "Uninstalling" not in log

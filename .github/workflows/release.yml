@@ -12,25 +12,55 @@ permissions:
 concurrency: release
 
 jobs:
+  preflight:
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: read
+      pages: read
+    environment: pypi
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - run: ci/factory preflight
+        env:
+          GH_TOKEN: ${{ github.token }}
+          TORCH_INDEX: ${{ vars.TORCH_INDEX }}
+          TWINE_PASSWORD: ${{ secrets.PYPI_TOKEN }}
+
+  # GitHub starts this job only if the environment admits the tag, which `index` needs at the end.
+  pages-admit-the-tag:
+    runs-on: ubuntu-24.04
+    environment: github-pages
+    steps:
+      - run: "true"
+
+  tests:
+    needs: [preflight, pages-admit-the-tag]
+    uses: ./.github/workflows/tests.yml
+
   wheels:
+    needs: [preflight, pages-admit-the-tag]
     uses: ./.github/workflows/wheels.yml
     with:
       tag: ${{ github.ref_name }}
 
   release:
-    needs: wheels
+    needs: [tests, wheels]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
     steps:
-      - uses: actions/download-artifact@v5
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/download-artifact@v7
         with:
           pattern: wheels-*
           merge-multiple: true
-      # gh keeps the release a draft until its last asset has arrived.
-      - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes ./*.whl
+          path: wheelhouse
+      - run: ci/factory publish
         env:
-          GH_REPO: ${{ github.repository }}
           GH_TOKEN: ${{ github.token }}
 
   index:
@@ -44,7 +74,7 @@ jobs:
       name: github-pages
       url: ${{ steps.deploy.outputs.page_url }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       # The index links to the assets of every release, so that old versions stay installable.
@@ -52,28 +82,11 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
       - run: ci/factory index --releases releases.json
-      - uses: actions/upload-pages-artifact@v4
+      - uses: actions/upload-pages-artifact@v5
         with:
           name: site-${{ github.run_attempt }}
           path: site
       - id: deploy
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
         with:
           artifact_name: site-${{ github.run_attempt }}
-
-  pypi:
-    needs: release
-    runs-on: ubuntu-24.04
-    permissions:
-      contents: read
-      id-token: write # twine trades it for a PyPI token: trusted publishing
-    environment: pypi
-    steps:
-      - uses: actions/checkout@v5
-        with:
-          persist-credentials: false
-      # A resumed upload must send the released bytes, even after the artifacts have expired.
-      - run: gh release download "$GITHUB_REF_NAME" --pattern "*.whl" --dir wheelhouse
-        env:
-          GH_TOKEN: ${{ github.token }}
-      - run: ci/factory upload

@@ -29,7 +29,7 @@ jobs:
       steps: ${{ steps.plan.outputs.steps }}
       wheels: ${{ steps.plan.outputs.wheels }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - run: ci/factory lint
@@ -48,18 +48,18 @@ jobs:
       matrix:
         include: ${{ fromJSON(needs.plan.outputs.builds) }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - run: scripts/build-wheels --image pypa --only "$WHEELS"
         env:
           WHEELS: ${{ matrix.wheels }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: wheels-${{ matrix.name }}
           path: wheelhouse/*.whl
           if-no-files-found: error
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: failure()
         with:
           name: logs-build-${{ matrix.name }}-${{ github.run_attempt }}
@@ -74,10 +74,10 @@ jobs:
       matrix:
         include: ${{ fromJSON(needs.plan.outputs.steps) }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v7
         with:
           pattern: wheels-*
           merge-multiple: true
@@ -86,7 +86,7 @@ jobs:
         env:
           WHEELS: ${{ matrix.wheels }}
           TORCH_INDEX: ${{ vars.TORCH_INDEX }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: failure()
         with:
           name: logs-step-${{ matrix.name }}-${{ github.run_attempt }}
@@ -96,10 +96,10 @@ jobs:
     needs: [plan, build]
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v7
         with:
           pattern: wheels-*
           merge-multiple: true

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import rattler
@@ -10,9 +11,19 @@ from rattler.exceptions import GatewayError, InstallerError, SolverError
 from ci import FactoryError
 from ci.host.cache import Cache
 from ci.host.log import Log
+from ci.matrix import X86_64, Processor
 
-# Solving for the oldest system that the wheels support makes every environment run in every image.
-_SYSTEM = {"__glibc": "2.17", "__linux": "3.10", "__unix": "0"}
+
+@dataclass(frozen=True)
+class System:
+    """What an environment has to run on."""
+
+    processor: Processor
+    glibc: str
+    linux: str
+
+
+OLDEST = System(X86_64, "2.17", "3.10")  # What runs on it runs in every image.
 
 
 def environment(
@@ -22,6 +33,7 @@ def environment(
     *specs: str,
     mounted_at: str | None = None,
     without: str | None = None,
+    system: System = OLDEST,
 ) -> Path:
     """Returns a folder that holds `specs`, less the files that match the pattern `without`.
 
@@ -31,30 +43,40 @@ def environment(
     def fill(folder: Path) -> None:
         log.progress(f"installing {name} from conda-forge")
         try:
-            asyncio.run(_install(cache.root / "conda", log, specs, folder, mounted_at))
+            asyncio.run(_install(cache.root / "conda", log, specs, folder, mounted_at, system))
         except (GatewayError, InstallerError, SolverError) as error:
             raise FactoryError(f"cannot install {' '.join(specs)}: {error}") from None
         for path in folder.glob(without) if without else []:
             path.unlink()
 
-    return cache.entry(name, (specs, mounted_at, without), fill)
+    return cache.entry(system.processor.qualify(name), (specs, mounted_at, without), fill)
 
 
 async def _install(
-    downloads: Path, log: Log, specs: tuple[str, ...], folder: Path, mounted_at: str | None
+    downloads: Path,
+    log: Log,
+    specs: tuple[str, ...],
+    folder: Path,
+    mounted_at: str | None,
+    system: System,
 ) -> None:
-    system = [
+    virtual_packages = [
         rattler.GenericVirtualPackage(
             rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
         )
-        for name, version in _SYSTEM.items()
+        for name, version in {
+            "__glibc": system.glibc,
+            "__linux": system.linux,
+            "__unix": "0",
+        }.items()
     ]
+    platform = rattler.Subdir(system.processor.conda)
     records = await rattler.solve(
         [os.environ.get("FUSEDOPT_CONDA_CHANNEL") or "conda-forge"],
         specs,
         gateway=rattler.Gateway(cache_dir=downloads / "repodata"),
-        platforms=["linux-64", "noarch"],
-        virtual_packages=system,
+        platforms=[platform, "noarch"],
+        virtual_packages=virtual_packages,
     )
     log.write("\n".join(sorted(record.file_name for record in records)))
     await rattler.install(
@@ -62,6 +84,7 @@ async def _install(
         folder,
         cache_dir=downloads / "packages",
         alternative_target_prefix=mounted_at,
+        platform=platform,
         execute_link_scripts=False,
         show_progress=False,
     )

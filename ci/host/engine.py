@@ -51,9 +51,9 @@ class Engine:
         return options
 
 
-def find(preferred: str | None, log: Log) -> Engine:
-    """Returns an engine that works. As root under apt, installs podman if there is none."""
-    preferred = preferred or os.environ.get("FUSEDOPT_ENGINE")
+def find(preferred: str | None, log: Log, *, may_install: bool = False) -> Engine:
+    """Returns an engine that works. If there is none and it may, installs podman."""
+    preferred = preferred or os.environ.get("FUSEDOPT_ENGINE", "").strip().lower()
     if preferred and preferred not in ENGINES:
         raise FactoryError(f"FUSEDOPT_ENGINE is '{preferred}'; use {' or '.join(ENGINES)}")
     candidates = [preferred] if preferred else list(ENGINES)
@@ -61,8 +61,8 @@ def find(preferred: str | None, log: Log) -> Engine:
         if _succeeds(name, "info"):
             return Engine(name)
 
-    may_install = os.geteuid() == 0 and shutil.which("apt-get")
-    if may_install and "podman" in candidates and not shutil.which("podman"):
+    can_install = os.geteuid() == 0 and shutil.which("apt-get") and not shutil.which("podman")
+    if may_install and can_install and "podman" in candidates:
         log.progress("no container engine runs here; installing podman with apt-get")
         env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
         log.run("apt-get", "update", env=env)
@@ -74,7 +74,8 @@ def find(preferred: str | None, log: Log) -> Engine:
     checks = " or ".join(f"`{name} info`" for name in candidates)
     raise FactoryError(
         f"no container engine works here; install {' or '.join(candidates)} so that {checks} "
-        "succeeds for this user (on Debian and Ubuntu: sudo apt-get install podman)"
+        "succeeds for this user. On Debian and Ubuntu, `sudo apt-get install podman` does that, "
+        "and so does --install-engine when run as root"
     )
 
 

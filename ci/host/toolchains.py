@@ -4,29 +4,38 @@ Everything is mounted at a fixed path, so the same steps serve any image, and no
 depends on where the cache is.
 """
 
+import os
 import platform
+import shutil
 import sys
 import tarfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from ci.host import conda
 from ci.host.cache import Cache
 from ci.host.engine import Mounts
 from ci.host.log import Log
 from ci.host.workshop import Workshop
-from ci.matrix import Toolkit
+from ci.matrix import X86_64, Processor, Toolkit
 
 GCC = "/opt/fusedopt/gcc"
 CUDA = "/opt/fusedopt/cuda"
 TOOLS = "/opt/fusedopt/tools"
 PYTHON_TOOLS = "/opt/fusedopt/python-tools"
-CXX = f"{GCC}/bin/x86_64-conda-linux-gnu-g++"
 
-PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input")
+# Our own cache keeps what is needed. In pip's, a few torches would fill a hosted runner's disk.
+PIP_ARGUMENTS = ("-m", "pip", "--disable-pip-version-check", "--no-input", "--no-cache-dir")
+PIP = (sys.executable, *PIP_ARGUMENTS)
 TOOL_PINS = ("ccache ==4.14", "cmake ==4.4.4", "ninja ==1.13.2", "patchelf ==0.19.2")
-PYTHON_TOOL_PINS = Path(__file__).with_name("build-requirements.txt")
 
+_PYTHON_TOOL_PINS = Path(__file__).with_name("build-requirements.txt")
 _DEBIAN_SCRIPT = Path(__file__).with_name("debian_cuda.sh").read_text()
 _CUOBJDUMP_FOR_DEBIAN = "12.1"
 _DEBIAN_IMAGE = "debian:bookworm-slim"
@@ -35,23 +44,57 @@ _DEBIAN_IMAGE = "debian:bookworm-slim"
 def host_tools(shop: Workshop, toolkit: Toolkit) -> Mounts:
     """gcc and the native build tools. gcc's own sysroot keeps its output within glibc 2.17."""
     install = partial(conda.environment, shop.cache, shop.log)
-    gcc = (f"gxx_linux-64 {toolkit.gcc}.*", "sysroot_linux-64 2.17.*")
+    target = toolkit.processor.conda
+    gcc = (f"gxx_{target} {toolkit.gcc}.*", f"sysroot_{target} 2.17.*")
+    name = toolkit.processor.qualify(f"gcc-{toolkit.gcc}")
     return {
         # conda-forge's specs file would write gcc's own folder into every RPATH.
-        GCC: install(f"gcc-{toolkit.gcc}", *gcc, mounted_at=GCC, without="lib/gcc/*/*/specs"),
+        GCC: install(name, *gcc, mounted_at=GCC, without="lib/gcc/*/*/specs"),
         TOOLS: install("tools", *TOOL_PINS, mounted_at=TOOLS),
     }
 
 
-def python_tools(shop: Workshop) -> Path:
-    """The build backend, pybind11 and auditwheel, in one folder that serves every Python."""
+def cmake_defines(processor: Processor) -> dict[str, str]:
+    """Tells CMake about the compiler that host_tools() mounts."""
+    defines = {"CMAKE_CXX_COMPILER": f"{GCC}/bin/{processor.triplet}-g++"}
+    if not processor.is_native:
+        defines |= {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": processor.name}
+    return defines
+
+
+def python_tool_pins(python: str) -> list[str]:
+    lines = _PYTHON_TOOL_PINS.read_text().splitlines()
+    pins = [Requirement(line) for line in lines if not line.startswith("#")]
+    return [
+        f"{pin.name}{pin.specifier}"
+        for pin in pins
+        if not pin.marker or pin.marker.evaluate({"python_version": python})
+    ]
+
+
+def python_tools(cache: Cache, log: Log, python: str) -> Path:
+    """The build backend, pybind11 and auditwheel, in a folder for PYTHONPATH."""
+    pins = python_tool_pins(python)
 
     def fill(folder: Path) -> None:
-        shop.log.progress("installing the Python build tools")
-        options = ["--no-deps", "--no-compile", f"--target={folder}"]
-        shop.log.run(*PIP, "install", *options, "--requirement", PYTHON_TOOL_PINS)
+        log.progress("installing the Python build tools")
+        log.run(*PIP, "install", "--no-deps", "--no-compile", f"--target={folder}", *pins)
 
-    return shop.cache.entry("python-tools", PYTHON_TOOL_PINS.read_text(), fill)
+    return cache.entry("python-tools", pins, fill)
+
+
+def pip_platform_options(processor: Processor) -> list[str]:
+    """With these, pip fetches wheels that this machine could not run."""
+    tags = (f"{tag}_{processor.name}" for tag in ("manylinux_2_28", "manylinux2014"))
+    return ["--only-binary=:all:", *(f"--platform={tag}" for tag in tags)]
+
+
+@contextmanager
+def download_wheel(shop: Workshop, *arguments: str) -> Iterator[Path]:
+    with shop.cache.scratch() as scratch:
+        shop.log.run(*PIP, "download", "--no-deps", f"--dest={scratch}", *arguments)
+        (wheel,) = scratch.glob("*.whl")
+        yield wheel
 
 
 def python(shop: Workshop, version: str) -> Path:
@@ -65,7 +108,11 @@ def cuda(shop: Workshop, toolkit: Toolkit) -> Path:
     if toolkit.source == "debian":
         return shop.cache.entry(name, _DEBIAN_SCRIPT, lambda folder: _debian_cuda(shop, folder))
     specs = (f"cuda-version {toolkit.cuda}.*", "cuda-nvcc-impl", "cuda-cudart-static")
-    return conda.environment(shop.cache, shop.log, name, *specs, mounted_at=CUDA)
+    native = conda.environment(shop.cache, shop.log, name, *specs, mounted_at=CUDA)
+    if toolkit.processor.is_native:
+        return native
+    fill = partial(_cross_cuda, shop, toolkit, native)
+    return shop.cache.entry(toolkit.processor.qualify(name), native.name, fill)
 
 
 def cuobjdump(cache: Cache, log: Log, toolkit: Toolkit) -> Path:
@@ -90,3 +137,25 @@ def _debian_cuda(shop: Workshop, folder: Path) -> None:
     on_debian = platform.freedesktop_os_release().get("ID") == "debian"
     container = [] if on_debian else [shop.engine.name, "run", "--rm", _DEBIAN_IMAGE]
     unpack_output(shop, folder, *container, "sh", "-c", _DEBIAN_SCRIPT)
+
+
+def _cross_cuda(shop: Workshop, toolkit: Toolkit, native: Path, folder: Path) -> None:
+    """nvcc and its headers suit any processor. Only the runtime has to be the target's own."""
+    # The mark of a finished entry is hidden, and must not come along.
+    hidden = shutil.ignore_patterns(".*")
+    shutil.copytree(native, folder, True, hidden, copy_function=os.link, dirs_exist_ok=True)
+    target = folder / "targets" / toolkit.processor.nvcc
+    (target / "lib").mkdir(parents=True)
+    for shared in ("bin", "include", "nvvm"):
+        (target / shared).symlink_to(f"../{X86_64.nvcc}/{shared}")
+
+    shop.log.progress(f"fetching the CUDA {toolkit.cuda} runtime for {toolkit.processor.name}")
+    project = "nvidia-cuda-runtime" + "-cu12" * (Version(toolkit.cuda).major == 12)
+    options = pip_platform_options(toolkit.processor)
+    with (
+        download_wheel(shop, *options, f"{project}=={toolkit.cuda}.*") as wheel,
+        zipfile.ZipFile(wheel) as archive,
+    ):
+        for member in map(Path, archive.namelist()):
+            if member.match("lib/lib*"):
+                (target / "lib" / member.name).write_bytes(archive.read(str(member)))

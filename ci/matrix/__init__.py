@@ -1,5 +1,18 @@
 """Reads matrix.yaml, checks it, and says which wheels it calls for."""
 
-from ci.matrix.model import PROJECT, Distribution, Matrix, Target, Toolkit, load
+from ci.matrix.model import PROJECT, Distribution, Target, Toolkit
+from ci.matrix.processors import AARCH64, PROCESSORS, X86_64, Processor
+from ci.matrix.selection import Matrix, load
 
-__all__ = ["PROJECT", "Distribution", "Matrix", "Target", "Toolkit", "load"]
+__all__ = [
+    "AARCH64",
+    "PROCESSORS",
+    "PROJECT",
+    "X86_64",
+    "Distribution",
+    "Matrix",
+    "Processor",
+    "Target",
+    "Toolkit",
+    "load",
+]

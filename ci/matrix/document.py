@@ -4,6 +4,7 @@ A plain YAML loader turns an unquoted 2.10 into the float 2.1, which is another 
 lets the last of two equal keys win in silence.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import yaml
@@ -11,6 +12,12 @@ import yaml
 from ci import FactoryError
 
 Place = tuple[str | int, ...]
+Problem = tuple[Place, str]
+
+MAX_BYTES = 100_000
+MAX_DEPTH = 16
+MAX_VALUES = 10_000  # An alias counts as all that it stands for.
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 
 
 class Document:
@@ -18,8 +25,11 @@ class Document:
         self.path = path
         self._lines: dict[Place, int] = {(): 1}
         try:
+            with path.open("rb") as file:
+                content = file.read(MAX_BYTES + 1)
+            self._check_extent(content)
             # From bytes, PyYAML detects the encoding and drops a byte order mark.
-            root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+            root = yaml.compose(content, yaml.BaseLoader)
         except OSError as error:
             raise FactoryError(f"cannot read {path}: {error.strerror}") from None
         except yaml.MarkedYAMLError as error:
@@ -40,17 +50,39 @@ class Document:
         keys = " > ".join(key for key in place if isinstance(key, str))
         return ": ".join(filter(None, [f"{self.path}:{self._lines[known]}", keys, message]))
 
+    def error(self, problems: Iterable[Problem]) -> FactoryError:
+        return FactoryError("\n".join(self.complaint(*problem) for problem in problems))
+
+    def _check_extent(self, content: bytes) -> None:
+        """Comes before PyYAML's composer, which recurses once for each level."""
+        if len(content) > MAX_BYTES:
+            raise FactoryError(f"{self.path} is over the limit of {MAX_BYTES:,} bytes")
+        depth = 0
+        for event in yaml.parse(content, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                line = event.start_mark.line + 1 if event.start_mark else 1
+                raise FactoryError(f"{self.path}:{line}: {_TOO_DEEP}")
+
     def _convert(self, node: yaml.Node, place: Place, parents: tuple[yaml.Node, ...]) -> object:
+        if len(self._lines) > MAX_VALUES:
+            message = f"over the limit of {MAX_VALUES:,} values, with aliases written out"
+            raise FactoryError(self.complaint(place[:1], message))
         if isinstance(node, yaml.ScalarNode):
             return node.value.strip()
         if node in parents:
             raise FactoryError(self.complaint(place, "an alias refers to itself; remove it"))
+        if len(parents) >= MAX_DEPTH:
+            raise FactoryError(self.complaint(place[:1], _TOO_DEEP))
 
         is_list = isinstance(node, yaml.SequenceNode)
         children: dict[str | int, object] = {}
         for position, item in enumerate(node.value):
             first, child = (item, item) if is_list else item
-            key = position if is_list else str(first.value).strip()
+            if not is_list and not isinstance(first, yaml.ScalarNode):
+                raise FactoryError(self.complaint(place, "a key must be a word or a version"))
+            key = position if is_list else first.value.strip()
             here = (*place, key)
             earlier = self._lines.get(here)
             self._lines[here] = first.start_mark.line + 1

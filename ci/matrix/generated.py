@@ -1,12 +1,12 @@
 """The committed files that derive from the matrix: the loader's data and the docs' tables."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ci import FactoryError
-from ci.matrix.model import Distribution, Matrix
+from ci.matrix.model import Distribution
+from ci.matrix.selection import Matrix
 
 LOADER_DATA = Path("python/fusedopt/_loader/wheels.json")
 MANUAL = Path("docs/wheels.md")
@@ -17,7 +17,10 @@ Table = list[list[str]]  # the first row holds the headings
 def outdated(matrix: Matrix, root: Path) -> dict[Path, str]:
     """The right text of each generated file that does not have it."""
     manual = (root / MANUAL).read_text(encoding="utf-8")
-    for name, table in (("wheels", wheel_table(matrix)), ("toolkits", toolkit_table(matrix))):
+    for name, table in (
+        ("wheels", wheel_table(matrix.distributions)),
+        ("toolkits", toolkit_table(matrix)),
+    ):
         manual = _fill(manual, name, table)
     wanted = {root / LOADER_DATA: loader_data(matrix), root / MANUAL: manual}
     return {
@@ -31,45 +34,61 @@ def loader_data(matrix: Matrix) -> str:
     def describe(distribution: Distribution) -> dict[str, object]:
         facts: dict[str, object] = {
             "name": distribution.name,
-            "cuda": distribution.toolkit.cuda,
+            "toolkit": distribution.toolkit.label,
             "pythons": distribution.pythons,
             "glibc": distribution.glibc,
         }
         if torch := distribution.torch:
-            facts |= {"torch": torch.minor, "cxx11_abi": torch.cxx11_abi}
+            facts |= {"torch": torch.minor, "cuda": torch.cuda, "cxx11_abi": torch.cxx11_abi}
             facts["default"] = torch.is_default
         return facts
 
-    data = {
-        "format": 1,
-        "toolkits": {
-            each.cuda: {"archs": each.arch_names, "ptx": each.ptx_names, "driver": each.driver}
-            for each in matrix.toolkits
-        },
-        "base": describe(matrix.base),
-        "pairs": [describe(pair) for pair in matrix.pairs],
+    def listed(rows: Iterable[object]) -> str:
+        """A line for each row keeps the diffs of this file readable."""
+        return "[\n" + ",\n".join(f"    {json.dumps(row)}" for row in rows) + "\n  ]"
+
+    toolkits = (
+        {
+            "label": each.label,
+            "processor": each.processor.name,
+            "cuda": each.cuda,
+            "driver": each.driver,
+            "archs": each.arch_names,
+            "ptx": each.ptx_names,
+        }
+        for each in matrix.toolkits
+    )
+    fields = {
+        "links": json.dumps(matrix.links),
+        "toolkits": listed(toolkits),
+        "wheels": listed(map(describe, matrix.distributions)),
     }
-    # One line for each list of words keeps the diffs of this file readable.
-    text = json.dumps(data, indent=2)
-    return re.sub(r"\[[^\[\]{}]*\]", lambda words: json.dumps(json.loads(words[0])), text) + "\n"
+    return "{\n" + ",\n".join(f'  "{key}": {text}' for key, text in fields.items()) + "\n}\n"
 
 
-def wheel_table(matrix: Matrix) -> Table:
-    table = [["Wheel", "torch", "CUDA", "cxx11 ABI", "Python", "Oldest glibc"]]
-    for each in (matrix.base, *matrix.pairs):
+def wheel_table(distributions: Iterable[Distribution]) -> Table:
+    table = [["Wheel", "torch", "CUDA", "cxx11 ABI", "Python", "Oldest glibc", "Processors"]]
+    rows: dict[str, list[str]] = {}
+    for each in distributions:
+        if each.name in rows:
+            rows[each.name][-1] += f", {each.processor.name}"
+            continue
         torch, cuda, abi = "any", each.toolkit.cuda, "any"
         if each.torch:
             torch, abi = each.torch.minor, "yes" if each.torch.cxx11_abi else "no"
-            cuda += " (default)" * each.torch.is_default
-        table.append([each.name, torch, cuda, abi, ", ".join(each.pythons), each.glibc])
-    return table
+            cuda = each.torch.cuda + " (default)" * each.torch.is_default
+            cuda += f", built with {each.toolkit.cuda}" * (each.toolkit.cuda != each.torch.cuda)
+        pythons = ", ".join(each.pythons)
+        rows[each.name] = [each.name, torch, cuda, abi, pythons, each.glibc, each.processor.name]
+    return [*table, *rows.values()]
 
 
 def toolkit_table(matrix: Matrix) -> Table:
-    return [["CUDA", "Machine code", "PTX", "Oldest driver"]] + [
-        [each.cuda, ", ".join(each.arch_names), ", ".join(each.ptx_names) or "none", each.driver]
-        for each in matrix.toolkits
-    ]
+    table = [["CUDA", "Processor", "Machine code", "PTX", "Oldest driver"]]
+    for each in matrix.toolkits:
+        code = [", ".join(each.arch_names), ", ".join(each.ptx_names) or "none"]
+        table.append([each.cuda, each.processor.name, *code, each.driver])
+    return table
 
 
 def markdown(table: Table) -> str:

@@ -1,20 +1,10 @@
-"""matrix.yaml resolved into the distributions and wheels that it calls for."""
+"""Toolkits, distributions and wheels, and how each is named."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeVar
 
-from packaging.utils import canonicalize_name
-from packaging.version import Version
-
-from ci import FactoryError
-from ci.matrix import schema
-from ci.matrix.document import Document
+from ci.matrix.processors import X86_64, Processor
 
 PROJECT = "fusedopt"
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,10 +15,11 @@ class Toolkit:
     driver: str
     archs: tuple[int, ...]
     ptx: tuple[int, ...]
+    processor: Processor = X86_64
 
     @property
     def label(self) -> str:
-        return f"cu{_undotted(self.cuda)}"
+        return self.processor.qualify(f"cu{_undotted(self.cuda)}")
 
     @property
     def arch_names(self) -> list[str]:
@@ -44,9 +35,15 @@ class Torch:
     """The torch build that a pair's linked backend is for."""
 
     minor: str
+    cuda: str
     cxx11_abi: bool
-    cxx: str
+    cxx: str | None  # overrides the standard that cmake/torch.cmake gives the release
     is_default: bool  # whether `pip install torch` gives this build
+
+    @property
+    def variant(self) -> str:
+        """The end of this build's version, and the name of PyTorch's index for it."""
+        return f"cu{_undotted(self.cuda)}"
 
 
 @dataclass(frozen=True)
@@ -60,10 +57,14 @@ class Distribution:
     smoke: bool = False
 
     @property
+    def processor(self) -> Processor:
+        return self.toolkit.processor
+
+    @property
     def label(self) -> str:
         if self.torch is None:
             return PROJECT
-        return f"{self.toolkit.label}-torch{_undotted(self.torch.minor)}"
+        return f"{self.torch.variant}-torch{_undotted(self.torch.minor)}"
 
     @property
     def name(self) -> str:
@@ -75,7 +76,7 @@ class Distribution:
 
     @property
     def platform(self) -> str:
-        return f"manylinux_{self.glibc.replace('.', '_')}_x86_64"
+        return f"manylinux_{self.glibc.replace('.', '_')}_{self.processor.name}"
 
     @property
     def backends(self) -> dict[str, str]:
@@ -98,96 +99,19 @@ class Target:
 
     @property
     def label(self) -> str:
-        return f"{self.distribution.label}-{self.python_tag}"
+        return self.distribution.processor.qualify(f"{self.distribution.label}-{self.python_tag}")
+
+    @property
+    def extension_suffix(self) -> str:
+        return f".cpython-{_undotted(self.python)}-{self.distribution.processor.name}-linux-gnu.so"
 
     def filename(self, version: str) -> str:
         platform = self.distribution.platform
         if self.distribution.glibc == "2.17":
-            platform = f"manylinux2014_x86_64.{platform}"  # pip before 20.3 knows only this alias
+            # pip before 20.3 knows only this alias.
+            platform = f"manylinux2014_{self.distribution.processor.name}.{platform}"
         tag = self.python_tag
         return f"{self.distribution.package}-{version}-{tag}-{tag}-{platform}.whl"
-
-
-@dataclass(frozen=True)
-class Matrix:
-    toolkits: tuple[Toolkit, ...]
-    base: Distribution
-    pairs: tuple[Distribution, ...]
-    document: Document
-
-    def find(self, name: str) -> Distribution:
-        """Looks a distribution up by its full name or by its label."""
-        known = {each.label: each for each in (self.base, *self.pairs)}
-        return self._look_up("pair", name, known)
-
-    def default_pair(self, minor: str) -> Distribution:
-        """The pair for the build that `pip install torch==MINOR.*` gives."""
-        return next(
-            pair
-            for pair in self.pairs
-            if pair.torch and pair.torch.minor == minor and pair.torch.is_default
-        )
-
-    def select(self, names: Sequence[str] = (), pythons: Sequence[str] = ()) -> list[Target]:
-        """The wheels of the named pairs, or of all, after the `fusedopt` wheels that they need."""
-        chosen = [self.find(name) for name in names] or list(self.pairs)
-        targets = [
-            Target(distribution, python)
-            for distribution in chosen
-            for python in distribution.pythons
-            if not pythons or python in pythons
-        ]
-        # Every word of the request must yield a wheel, or a typo would pass for a success.
-        for distribution in chosen if names else []:
-            if not any(target.distribution == distribution for target in targets):
-                raise _no_such_python(distribution.label, pythons[0], [distribution])
-        for python in pythons:
-            if not any(target.python == python for target in targets):
-                raise _no_such_python(" or ".join(names) or "the matrix", python, chosen)
-        needed = [Target(self.base, python) for python in _ascending(t.python for t in targets)]
-        return list(dict.fromkeys(needed + targets))
-
-    def select_exactly(self, labels: Sequence[str]) -> list[Target]:
-        known = {target.label: target for target in self.select()}
-        return [self._look_up("wheel", label, known) for label in dict.fromkeys(labels)]
-
-    def _look_up(self, kind: str, name: str, known: dict[str, T]) -> T:
-        spelling = canonicalize_name(name)
-        label = spelling if spelling in known else spelling.removeprefix(f"{PROJECT}-")
-        if label not in known:
-            hint = schema.suggest(label, list(known))
-            raise FactoryError(f"{self.document.path.name} has no {kind} '{name}'; {hint}")
-        return known[label]
-
-
-def load(path: Path) -> Matrix:
-    document = Document(path)
-    file = schema.parse(document)
-    toolkits = {
-        cuda: Toolkit(
-            cuda, row.source, row.gcc, row.driver, tuple(sorted(row.archs)), tuple(sorted(row.ptx))
-        )
-        for cuda, row in sorted(file.toolkits.items(), key=lambda item: Version(item[0]))
-    }
-    pairs = []
-    for row in sorted(file.pairs, key=lambda row: (Version(row.torch), Version(row.cuda))):
-        overrides = row.model_dump(exclude_none=True, include=set(schema.TorchRow.model_fields))
-        facts = file.torch[row.torch].model_copy(update=overrides)
-        torch = Torch(row.torch, facts.cxx11_abi, facts.cxx, row.cuda == facts.default_cuda)
-        pythons = _ascending(facts.pythons)
-        pairs.append(Distribution(toolkits[row.cuda], facts.glibc, pythons, torch, row.smoke))
-    pythons = _ascending(python for pair in pairs for python in pair.pythons)
-    base = Distribution(toolkits[file.base.cuda], file.base.glibc, pythons)
-    return Matrix(tuple(toolkits.values()), base, tuple(pairs), document)
-
-
-def _no_such_python(what: str, python: str, chosen: Iterable[Distribution]) -> FactoryError:
-    offered = ", ".join(_ascending(python for each in chosen for python in each.pythons))
-    return FactoryError(f"{what} has no wheel for Python {python}; use one of {offered}")
-
-
-def _ascending(versions: Iterable[str]) -> tuple[str, ...]:
-    return tuple(sorted(set(versions), key=Version))
 
 
 def _undotted(version: str) -> str:

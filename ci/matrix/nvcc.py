@@ -13,6 +13,8 @@ _ARCH_CHANGES: dict[str, tuple[set[int], set[int]]] = {
     "13.0": ({88, 110}, {50, 52, 53, 60, 61, 62, 70, 72, 101}),
 }
 _NEWEST_GCC = {"11.8": 11, "12.0": 12, "12.4": 13, "12.8": 14, "13.0": 15}
+# Machine code runs on every driver of its toolkit's major version. These branches began each one.
+_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 
 
 def archs(cuda: str) -> set[int]:
@@ -25,3 +27,10 @@ def archs(cuda: str) -> set[int]:
 
 def newest_gcc(cuda: str) -> int:
     return max(gcc for version, gcc in _NEWEST_GCC.items() if Version(version) <= Version(cuda))
+
+
+def driver_branches(cuda: str) -> range:
+    """The drivers of this toolkit's major version, by the number before their first dot."""
+    major = Version(cuda).major
+    first = max(branch for known, branch in _FIRST_DRIVER.items() if known <= major)
+    return range(first, _FIRST_DRIVER.get(major + 1, 1000))

@@ -1,16 +1,15 @@
-"""The shape of matrix.yaml and the rules that its values must keep."""
+"""The shape of matrix.yaml, and what each value may be."""
 
 import difflib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from packaging.version import Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
-from ci import FactoryError
 from ci.matrix import nvcc
-from ci.matrix.document import Document, Place
+from ci.matrix.document import Document, Problem
 
 T = TypeVar("T")
 
@@ -39,6 +38,13 @@ def _arch(text: object) -> int:
     return int(match[1] + match[2])
 
 
+def _url(text: str) -> str:
+    # It goes into commands that users paste, so a shell must find nothing in it.
+    if not re.fullmatch(r"https?://[\w.:-]+(/[\w.%~+-]*)*", text, re.ASCII):
+        raise ValueError(f"'{text}' is no plain URL; write it as in https://example.org/fusedopt")
+    return text.rstrip("/")
+
+
 def _distinct(values: list[T]) -> list[T]:
     for value in values:
         if values.count(value) > 1:
@@ -47,42 +53,54 @@ def _distinct(values: list[T]) -> list[T]:
 
 
 Cuda = Annotated[str, AfterValidator(_release("CUDA", nvcc.OLDEST_TOOLKIT))]
-Torch = Annotated[str, AfterValidator(_release("torch", "2.1"))]
-Python = Annotated[str, AfterValidator(_release("Python", "3.10"))]
+TorchCuda = Annotated[str, AfterValidator(_release("CUDA", "11.6"))]
+Gcc = Annotated[str, AfterValidator(_release("gcc", "11.1"))]
+Torch = Annotated[str, AfterValidator(_release("torch", "1.13"))]
+Python = Annotated[str, AfterValidator(_release("Python", "3.9"))]
 Pythons = Annotated[list[Python], Field(min_length=1), AfterValidator(_distinct)]
 Archs = Annotated[list[Annotated[int, BeforeValidator(_arch)]], AfterValidator(_distinct)]
 Glibc = Literal["2.17", "2.28"]
 CxxStandard = Literal["17", "20"]
+Url = Annotated[str, AfterValidator(_url)]
 
 
 class Row(BaseModel, extra="forbid", frozen=True):
     pass
 
 
+class CrossRow(Row, frozen=True):
+    gcc: Gcc
+    archs: Annotated[Archs, Field(min_length=1)]
+
+
 class ToolkitRow(Row, frozen=True):
     source: Literal["conda-forge", "debian"]
-    gcc: Annotated[str, AfterValidator(_release("gcc", "11.1"))]
+    gcc: Gcc
     driver: Annotated[str, AfterValidator(_driver)]
     archs: Annotated[Archs, Field(min_length=1)]
     ptx: Archs
+    aarch64: CrossRow | None = None
 
 
 class BaseRow(Row, frozen=True):
     cuda: Cuda
     glibc: Glibc
+    aarch64: bool = False
 
 
 class TorchRow(Row, frozen=True):
-    default_cuda: Cuda
+    default_cuda: TorchCuda
     cxx11_abi: bool
-    cxx: CxxStandard
+    cxx: CxxStandard | None = None
     glibc: Glibc
     pythons: Pythons
 
 
 class PairRow(Row, frozen=True):
     torch: Torch
-    cuda: Cuda
+    cuda: TorchCuda
+    toolkit: Cuda | None = None
+    aarch64: bool = False
     smoke: bool = False
     cxx11_abi: bool | None = None
     cxx: CxxStandard | None = None
@@ -90,32 +108,36 @@ class PairRow(Row, frozen=True):
     pythons: Pythons | None = None
 
 
+class Home(Row, frozen=True):
+    repository: Url
+    site: Url
+
+
 class MatrixFile(Row, frozen=True):
+    home: Home | None = None
     toolkits: dict[Cuda, ToolkitRow]
     base: BaseRow
     torch: dict[Torch, TorchRow]
     pairs: Annotated[list[PairRow], Field(min_length=1)]
 
 
-_SECTIONS: dict[str | int, type[Row]] = {
-    "toolkits": ToolkitRow,
-    "base": BaseRow,
-    "torch": TorchRow,
-    "pairs": PairRow,
+# By a row's section, and its depth there
+_ROWS: dict[tuple[str | int, int], type[Row]] = {
+    ("home", 1): Home,
+    ("toolkits", 2): ToolkitRow,
+    ("toolkits", 3): CrossRow,
+    ("base", 1): BaseRow,
+    ("torch", 2): TorchRow,
+    ("pairs", 2): PairRow,
 }
 
 
 def parse(document: Document) -> MatrixFile:
-    """Returns the validated file, or raises one error that lists everything wrong with it."""
+    """Returns the file, or raises one error that lists every value that is wrong."""
     try:
-        file = MatrixFile.model_validate(document.data)
+        return MatrixFile.model_validate(document.data)
     except ValidationError as error:
-        problems = [_explain(detail) for detail in error.errors()]
-    else:
-        problems = [*_toolkit_problems(file), *_reference_problems(file)]
-        if not problems:
-            return file
-    raise FactoryError("\n".join(document.complaint(*problem) for problem in problems))
+        raise document.error(map(_explain, error.errors())) from None
 
 
 def suggest(word: str, choices: list[str]) -> str:
@@ -123,11 +145,11 @@ def suggest(word: str, choices: list[str]) -> str:
     return f"did you mean {close[0]}?" if close else f"use one of {', '.join(choices)}"
 
 
-def _explain(detail: Mapping[str, Any]) -> tuple[Place, str]:
+def _explain(detail: Mapping[str, Any]) -> Problem:
     place = tuple(key for key in detail["loc"] if key != "[key]")
     match detail["type"]:
         case "extra_forbidden":
-            row = _SECTIONS[place[0]] if len(place) > 1 else MatrixFile
+            row = _ROWS.get((place[0], len(place) - 1), MatrixFile)
             return place, f"unknown key; {suggest(place[-1], list(row.model_fields))}"
         case "missing":
             return place, "this key is missing; add it"
@@ -141,58 +163,3 @@ def _explain(detail: Mapping[str, Any]) -> tuple[Place, str]:
             return place, "the list is empty; add an entry"
         case _:
             return place, f"{detail['msg']}, not {detail['input']!r}"
-
-
-def _toolkit_problems(file: MatrixFile) -> Iterator[tuple[Place, str]]:
-    for cuda, row in file.toolkits.items():
-        place = ("toolkits", cuda)
-        supported = nvcc.archs(cuda)
-        for key, archs in (("archs", row.archs), ("ptx", row.ptx)):
-            for position, arch in enumerate(archs):
-                if arch not in supported:
-                    known = ", ".join(map(str, sorted(supported)))
-                    message = f"CUDA {cuda} lacks sm_{arch}; remove it, or use one of {known}"
-                    yield (*place, key, position), message
-        newest = nvcc.newest_gcc(cuda)
-        if Version(row.gcc).major > newest:
-            yield (*place, "gcc"), f"nvcc {cuda} refuses gcc {row.gcc}; use gcc {newest} or older"
-        if (row.source == "debian") != (cuda == "11.8"):
-            yield (*place, "source"), "use debian for CUDA 11.8 and conda-forge for later ones"
-
-
-def _reference_problems(file: MatrixFile) -> Iterator[tuple[Place, str]]:
-    def absent(section: str, version: str) -> str:
-        known = ", ".join(getattr(file, section))
-        return f"{version} is not under `{section}`; add it there, or use one of {known}"
-
-    if file.base.cuda not in file.toolkits:
-        yield ("base", "cuda"), absent("toolkits", file.base.cuda)
-
-    seen: set[tuple[str, str]] = set()
-    oldest_glibc = file.base.glibc
-    for position, pair in enumerate(file.pairs):
-        place = ("pairs", position)
-        if (pair.torch, pair.cuda) in seen:
-            yield place, f"torch {pair.torch} with CUDA {pair.cuda} is listed twice; remove one"
-        seen.add((pair.torch, pair.cuda))
-        if pair.cuda not in file.toolkits:
-            yield (*place, "cuda"), absent("toolkits", pair.cuda)
-        if pair.torch not in file.torch:
-            yield (*place, "torch"), absent("torch", pair.torch)
-            continue
-        glibc = pair.glibc or file.torch[pair.torch].glibc
-        oldest_glibc = min(oldest_glibc, glibc, key=Version)
-        offered = file.torch[pair.torch].pythons
-        for python in pair.pythons or []:
-            if python not in offered:
-                message = f"torch {pair.torch} lacks Python {python}; use {', '.join(offered)}"
-                yield (*place, "pythons"), message
-
-    if oldest_glibc != file.base.glibc:
-        message = f"pairs for glibc {oldest_glibc} need this wheel too; use {oldest_glibc}"
-        yield ("base", "glibc"), message
-
-    for torch, release in file.torch.items():
-        if (torch, release.default_cuda) not in seen:
-            row = f'- {{torch: "{torch}", cuda: "{release.default_cuda}"}}'
-            yield ("torch", torch), f"no pair has its default CUDA; add `{row}` under `pairs`"

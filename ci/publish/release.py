@@ -1,6 +1,5 @@
-"""What the workflows decide: their jobs, whether a release is whole, and the order of uploads."""
+"""What the workflows decide: their jobs, and whether a release is whole."""
 
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from ci.matrix import Matrix, Target
 
 def smoke_targets(matrix: Matrix) -> list[Target]:
     """The pairs that are marked for pull requests, each on its newest Python."""
-    pairs = [pair for pair in matrix.pairs if pair.smoke]
+    pairs = [pair for pair in matrix.pairs() if pair.smoke]
     if not pairs:
         raise FactoryError(f"mark a pair in {matrix.document.path.name} with `smoke: true`")
     selections = (matrix.select([pair.label], pair.pythons[-1:]) for pair in pairs)
@@ -23,8 +22,11 @@ def jobs(targets: Sequence[Target]) -> dict[str, list[dict[str, str]]]:
     builds: dict[str, list[str]] = {}
     steps: dict[str, list[str]] = {}
     for target in targets:
-        builds.setdefault(target.distribution.toolkit.label, []).append(target.label)
-        steps.setdefault(target.distribution.label, []).append(target.label)
+        distribution = target.distribution
+        builds.setdefault(distribution.toolkit.label, []).append(target.label)
+        steps.setdefault(distribution.processor.qualify(distribution.label), []).append(
+            target.label
+        )
     return {
         kind: [{"name": name, "wheels": ",".join(labels)} for name, labels in groups.items()]
         for kind, groups in (("builds", builds), ("steps", steps))
@@ -44,23 +46,3 @@ def check_whole(wheelhouse: Path, targets: Sequence[Target], version: str) -> No
     problems += [f"not expected: {name}" for name in sorted(present - expected)]
     if problems:
         raise FactoryError("\n  ".join([f"{wheelhouse} is not a whole release:", *problems]))
-
-
-def upload(matrix: Matrix, wheelhouse: Path, version: str, twine: Sequence[str]) -> None:
-    """Uploads `fusedopt`, which every pair needs, and then the pairs, newest torch first.
-
-    PyPI limits how fast an account creates projects. A refused pair therefore does not hold up the
-    others, and a second run skips the files that arrived.
-    """
-    check_whole(wheelhouse, matrix.select(), version)
-    refused = []
-    for distribution in (matrix.base, *reversed(matrix.pairs)):
-        names = [Target(distribution, python).filename(version) for python in distribution.pythons]
-        command = [*twine, "upload", "--non-interactive", "--skip-existing", *names]
-        if subprocess.call(command, cwd=wheelhouse) == 0:
-            continue
-        if distribution == matrix.base:
-            raise FactoryError(f"{distribution.name} was not uploaded, so no pair was tried")
-        refused.append(distribution.name)
-    if refused:
-        raise FactoryError(f"not uploaded: {', '.join(refused)}; run this again later to resume")

@@ -23,7 +23,7 @@ def main() -> None:
     theirs = [param.detach().clone().requires_grad_() for param in ours]
     optimizers = [fusedopt.AdamW(ours, lr=0.1), torch.optim.AdamW(theirs, lr=0.1)]
     for _ in range(3):
-        for param, twin in zip(ours, theirs, strict=True):
+        for param, twin in zip(ours, theirs):  # noqa: B905 (Python 3.9 runs this)
             param.grad = twin.grad = torch.randn_like(param)
         for optimizer in optimizers:
             optimizer.step()

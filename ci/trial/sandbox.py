@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ci.host import images, toolchains
+from ci.host import images
 from ci.host.engine import Container
-from ci.host.toolchains import PIP
 from ci.host.workshop import Workshop
+from ci.matrix import X86_64, Processor
+from ci.trial import interpreter
+from ci.trial.interpreter import Interpreter
 
 _FIRST_STEPS = Path(__file__).with_name("first_steps.py")
 _USE_AN_OPTIMIZER = "import torch; torch.optim.AdamW([torch.zeros(1)]).step()"
@@ -21,41 +23,48 @@ _USE_AN_OPTIMIZER = "import torch; torch.optim.AdamW([torch.zeros(1)]).step()"
 class InstalledTorch:
     """A torch of several GB, which the sandboxes that need it share."""
 
-    python: Path
+    python: Interpreter
     site_packages: Path
 
 
 def install_torch(
-    shop: Workshop, folder: Path, minor: str, python: str, index: str | None = None
+    shop: Workshop,
+    folder: Path,
+    minor: str,
+    python: str,
+    index: str | None = None,
+    processor: Processor = X86_64,
 ) -> InstalledTorch:
     """Installs the latest release of a minor, from `index` or else from pip's own."""
-    interpreter = toolchains.python(shop, python) / "bin" / "python"
+    host = interpreter.provide(shop, python, processor)
     shop.log.progress(f"installing torch {minor} for Python {python}")
-    _make_venv(shop, interpreter, folder)
-    options = ["--no-compile", "--no-cache-dir", "--only-binary=:all:"]
+    host.make_venv(shop, folder)
+    options = ["--no-compile", "--only-binary=:all:"]
     options += [f"--index-url={index}"] if index else []
     # The optimizers of older releases import these without declaring them.
     packages = [f"torch=={minor}.*", "packaging", "setuptools"]
-    shop.log.run(*PIP, f"--python={folder}", "install", *options, *packages)
+    shop.log.run(*host.pip(folder), "install", *options, *packages)
     # The sandbox cannot write bytecode, so one use out here compiles just the modules that matter.
     shop.log.run(folder / "bin" / "python", "-I", "-c", _USE_AN_OPTIMIZER)
-    return InstalledTorch(interpreter, site_packages(folder))
+    return InstalledTorch(host, site_packages(folder))
 
 
 @dataclass(frozen=True)
 class Sandbox:
     shop: Workshop
+    python: Interpreter
     venv: Path
     container: Container
 
     def pip(self, *arguments: str | Path) -> None:
         # With pip's configuration out of the way, nothing can come from another index.
         env = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
-        env |= {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_CACHE_DIR": "1", "no_proxy": "127.0.0.1"}
-        self.shop.log.run(*PIP, f"--python={self.venv}", *arguments, env=env)
+        env |= {"PIP_CONFIG_FILE": os.devnull, "no_proxy": "127.0.0.1"}
+        self.shop.log.run(*self.python.pip(self.venv), *arguments, env=env)
 
-    def install(self, index: str, *names: str) -> None:
-        self.pip("install", "--only-binary=:all:", f"--index-url={index}", *names)
+    def install(self, site: str, *names: str) -> None:
+        """Unlike the manual's command, this has pip check what the wheels require."""
+        self.pip("install", "--no-index", f"--find-links={site}/wheels/", *names)
 
     def info(self) -> dict[str, Any]:
         return self._report({}, "-m", "fusedopt.info", "--json")
@@ -79,17 +88,13 @@ class Sandbox:
 def create(shop: Workshop, torch: InstalledTorch, glibc: str) -> Iterator[Sandbox]:
     """An empty environment beside `torch`."""
     with shop.cache.scratch() as venv:
-        _make_venv(shop, torch.python, venv)
+        torch.python.make_venv(shop, venv)
         (site_packages(venv) / "torch.pth").write_text(f"{torch.site_packages}\n")
         # A venv holds absolute paths, so these folders keep theirs inside the container.
-        folders = (torch.python.parents[1], torch.site_packages, venv)
+        folders = (*torch.python.folders, torch.site_packages, venv)
         mounts = {"/opt/ci": _FIRST_STEPS.parent, **{str(folder): folder for folder in folders}}
-        yield Sandbox(shop, venv, Container(images.local(shop, glibc), mounts))
+        yield Sandbox(shop, torch.python, venv, Container(images.local(shop, glibc), mounts))
 
 
 def site_packages(prefix: Path) -> Path:
-    return next(prefix.glob("lib/python3.??/site-packages"))
-
-
-def _make_venv(shop: Workshop, python: Path, folder: Path) -> None:
-    shop.log.run(python, "-m", "venv", "--without-pip", folder)
+    return next(prefix.glob("lib/python3.*/site-packages")).resolve()

@@ -7,16 +7,17 @@ from typing import Any
 
 from ci import FactoryError
 from ci.host.workshop import Workshop
-from ci.matrix import Distribution, Matrix, Target
+from ci.matrix import X86_64, Distribution, Matrix, Processor, Target
 from ci.trial import sandbox
 from ci.trial.sandbox import InstalledTorch
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class TorchRequest:
     minor: str
     python: str
     index: str | None
+    processor: Processor = X86_64
 
 
 def plan(
@@ -29,12 +30,17 @@ def plan(
     """
 
     def request(target: Target) -> TorchRequest:
-        candidates = (target.distribution, *(each.distribution for each in targets), *matrix.pairs)
+        processor = target.distribution.processor
+        chosen = [each.distribution for each in (target, *targets)]
+        candidates = [
+            each for each in (*chosen, *matrix.distributions) if each.processor == processor
+        ]
+        candidates += reversed(matrix.pairs())  # for a processor that has `fusedopt` alone
         pair = next(each for each in candidates if each.torch and target.python in each.pythons)
         assert pair.torch is not None
         exact = torch_index and not pair.torch.is_default
-        index = f"{torch_index}/{pair.toolkit.label}" if exact else None
-        return TorchRequest(pair.torch.minor, target.python, index)
+        index = f"{torch_index}/{pair.torch.variant}" if exact else None
+        return TorchRequest(pair.torch.minor, target.python, index, processor)
 
     requests = {target: request(target) for target in targets}
     order = list(dict.fromkeys(requests.values()))
@@ -76,7 +82,7 @@ class Stepper:
             self.close()
             folder = self._folders.enter_context(shop.cache.scratch())
             torch = sandbox.install_torch(
-                shop, folder, request.minor, request.python, request.index
+                shop, folder, request.minor, request.python, request.index, request.processor
             )
             self._current = request, torch
         return self._current[1]

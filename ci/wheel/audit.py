@@ -28,7 +28,6 @@ from ci.wheel.sources import Sources
 MAX_BYTES = 25_000_000
 
 _SYSTEM_LIBRARIES = {
-    "ld-linux-x86-64.so.2",
     "libc.so.6",
     "libdl.so.2",
     "libgcc_s.so.1",
@@ -86,8 +85,7 @@ class _Audit:
         return f"{self.target.distribution.package}-{self.sources.version}.dist-info"
 
     def _module(self, binding: str) -> str:
-        suffix = f".cpython-{self.target.python_tag.removeprefix('cp')}-x86_64-linux-gnu.so"
-        return f"{self.target.distribution.package}/_{binding}{suffix}"
+        return f"{self.target.distribution.package}/_{binding}{self.target.extension_suffix}"
 
     def _description(self, binding: str) -> str:
         return f"{self.target.distribution.package}/{binding}.backend.json"
@@ -138,7 +136,9 @@ class _Audit:
         except ELFError as error:
             yield f"its module is no shared library: {error}"
             return
-        yield from _compare("its processor", library.machine, "EM_X86_64")
+        yield from _compare(
+            "its processor", library.machine, self.target.distribution.processor.elf
+        )
         yield from self._gpu_code(content)
         yield from self._symbol_versions(library)
         yield from self._linkage(binding, library)
@@ -201,7 +201,8 @@ class _Audit:
                 yield f"it needs {name}, which a system with glibc {glibc} lacks"
 
     def _linkage(self, binding: str, library: elf.Library) -> Findings:
-        allowed = _SYSTEM_LIBRARIES | (_TORCH_LIBRARIES if binding == "linked" else set())
+        allowed = _SYSTEM_LIBRARIES | {self.target.distribution.processor.loader}
+        allowed |= _TORCH_LIBRARIES if binding == "linked" else set()
         for name in sorted(library.needed - allowed):
             yield f"it needs the library {name}"
         for path in library.search_paths:

@@ -26,7 +26,10 @@ class Builder:
 
     def deliver(self, shop: Workshop, target: Target) -> str:
         # If this build fails, a wheel from older sources must not pass for its result.
-        for stale in self.wheelhouse.glob(f"{target.distribution.package}-*-{target.python_tag}-*"):
+        package, processor = target.distribution.package, target.distribution.processor
+        for stale in self.wheelhouse.glob(
+            f"{package}-*-{target.python_tag}-*_{processor.name}.whl"
+        ):
             stale.unlink()
 
         wheel = self.wheel(shop, target)
@@ -48,7 +51,7 @@ class Builder:
             files,
             kernels.recipe(self.sources, target.distribution.toolkit),
             container.image,
-            toolchains.PYTHON_TOOL_PINS.read_text(),
+            toolchains.python_tool_pins(target.python),
             metadata.version("cibuildwheel"),
         )
 
@@ -65,10 +68,12 @@ class Builder:
         toolkit, torch = target.distribution.toolkit, target.distribution.torch
         mounts = {
             **toolchains.host_tools(shop, toolkit),
-            toolchains.PYTHON_TOOLS: toolchains.python_tools(shop),
+            toolchains.PYTHON_TOOLS: toolchains.python_tools(shop.cache, shop.log, target.python),
         }
         if torch:
-            mounts[project.TORCH] = torch_builds.headers(shop, self.matrix, torch.minor)
+            mounts[project.TORCH] = torch_builds.headers(
+                shop, self.matrix, torch.minor, toolkit.processor
+            )
         mounts[project.KERNELS] = kernels.library(shop, self.images, self.sources, toolkit)
         return mounts
 

@@ -8,14 +8,14 @@ from ci.host.engine import Container
 from ci.host.images import BuildImages
 from ci.host.workshop import Workshop
 from ci.matrix import Toolkit
-from ci.wheel.sources import KERNELS, Sources
+from ci.wheel.sources import Sources
 
 _PROJECT = "/project"
 
 
 def recipe(sources: Sources, toolkit: Toolkit) -> object:
     """Everything that decides the library's bytes. The image only lends a shell."""
-    return sources.under(KERNELS), toolkit.cuda, toolkit.gcc, _script(toolkit), toolchains.TOOL_PINS
+    return sources.of_kernels, toolkit.cuda, toolkit.gcc, _script(toolkit), toolchains.TOOL_PINS
 
 
 def library(shop: Workshop, images: BuildImages, sources: Sources, toolkit: Toolkit) -> Path:
@@ -29,7 +29,7 @@ def library(shop: Workshop, images: BuildImages, sources: Sources, toolkit: Tool
         image = images.image(shop, "2.17")
         shop.log.progress(f"compiling CUDA {toolkit.cuda} kernels: {' '.join(toolkit.arch_names)}")
         with shop.cache.scratch() as project:
-            sources.under(KERNELS).write(project)
+            sources.of_kernels.write(project)
             run = shop.engine.run_command(Container(image, {**mounts, _PROJECT: project}), {})
             toolchains.unpack_output(shop, folder, *run, "sh", "-ec", _script(toolkit))
 
@@ -37,11 +37,11 @@ def library(shop: Workshop, images: BuildImages, sources: Sources, toolkit: Tool
 
 
 def _script(toolkit: Toolkit) -> str:
-    defines = {
+    host = toolchains.cmake_defines(toolkit.processor)
+    defines = host | {
         "CMAKE_BUILD_TYPE": "Release",
-        "CMAKE_CXX_COMPILER": toolchains.CXX,
         "CMAKE_CUDA_COMPILER": f"{toolchains.CUDA}/bin/nvcc",
-        "CMAKE_CUDA_HOST_COMPILER": toolchains.CXX,
+        "CMAKE_CUDA_HOST_COMPILER": host["CMAKE_CXX_COMPILER"],
         "FUSEDOPT_KERNELS_ONLY": "ON",
         "FUSEDOPT_CUDA": "ON",
         "FUSEDOPT_CUDA_ARCHS": ";".join(map(str, toolkit.archs)),

@@ -17,7 +17,7 @@ KERNELS = "/opt/fusedopt/kernels"
 TORCH = "/opt/fusedopt/torch"
 
 # The zip format's earliest date. With a constant, a wheel depends on its sources alone.
-_SOURCE_DATE_EPOCH = "315532800"
+SOURCE_DATE_EPOCH = "315532800"
 
 
 def requirements(sources: Sources, distribution: Distribution) -> list[str]:
@@ -30,12 +30,11 @@ def generate(sources: Sources, target: Target) -> Sources:
     distribution = target.distribution
     original = sources.pyproject
     metadata, build = original["project"], original["tool"]["scikit-build"]
-    defines = {"FUSEDOPT_KERNELS": KERNELS, "FUSEDOPT_PACKAGE": distribution.package}
+    defines = toolchains.cmake_defines(distribution.processor)
+    defines |= {"FUSEDOPT_KERNELS": KERNELS, "FUSEDOPT_PACKAGE": distribution.package}
 
     if torch := distribution.torch:
-        summary = (
-            f"{PROJECT}'s kernels for torch {torch.minor} and CUDA {distribution.toolkit.cuda}"
-        )
+        summary = f"{PROJECT}'s kernels for torch {torch.minor} and CUDA {torch.cuda}"
         for key in ("optional-dependencies", "scripts", "entry-points"):
             metadata.pop(key, None)
         metadata |= {
@@ -51,7 +50,7 @@ def generate(sources: Sources, target: Target) -> Sources:
         defines |= {
             "FUSEDOPT_TORCH": TORCH,
             "FUSEDOPT_TORCH_CXX11_ABI": str(int(torch.cxx11_abi)),
-            "FUSEDOPT_TORCH_CXX_STANDARD": torch.cxx,
+            "FUSEDOPT_TORCH_CXX_STANDARD": torch.cxx or "",
         }
 
     # This drops the settings that a source build reads from the environment.
@@ -67,10 +66,18 @@ def generate(sources: Sources, target: Target) -> Sources:
 
 
 def _cibuildwheel_options(target: Target) -> dict[str, Any]:
+    processor = target.distribution.processor
+    # The container is always x86-64. These make its Python name the files after the target.
+    naming = {
+        "_PYTHON_HOST_PLATFORM": f"linux-{processor.name}",
+        "SETUPTOOLS_EXT_SUFFIX": target.extension_suffix,
+    }
+    # auditwheel knows other processors' policies, but takes none of them by name.
+    platform = target.distribution.platform if processor.is_native else "auto"
     return {
         "build-frontend": {"name": "build", "args": ["--no-isolation"]},
         "environment": {
-            "CXX": toolchains.CXX,
+            **naming,
             # Only one file of the binding includes torch, so pairs share the others' objects.
             "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
             "CCACHE_DIR": CCACHE,
@@ -78,11 +85,11 @@ def _cibuildwheel_options(target: Target) -> dict[str, Any]:
             "CCACHE_UMASK": "000",  # Docker writes as root, and the user must be able to delete
             "PATH": f"{toolchains.TOOLS}/bin:$PATH",
             "PYTHONPATH": toolchains.PYTHON_TOOLS,
-            "SOURCE_DATE_EPOCH": _SOURCE_DATE_EPOCH,
+            "SOURCE_DATE_EPOCH": SOURCE_DATE_EPOCH,
         },
         # torch has loaded its own libraries by the time that a backend is imported.
         "repair-wheel-command": (
-            f"python -m auditwheel repair --plat {target.distribution.platform} --only-plat "
+            f"python -m auditwheel repair --plat {platform} --only-plat "
             "--exclude 'libtorch*.so' --exclude 'libc10*.so' --wheel-dir {dest_dir} {wheel}"
         ),
     }

@@ -7,17 +7,11 @@ from typing import Any
 
 from packaging.version import Version
 
-KERNELS = (
-    "CMakeLists.txt",
-    "cmake/cuda.cmake",
-    "cmake/kernels.cmake",
-    "cmake/prebuilt_kernels.cmake.in",
-    "csrc/core",
-    "csrc/cpu",
-    "csrc/cuda",
-)
-PAIR = ("CMakeLists.txt", "cmake", "csrc", "LICENSE")
+_NATIVE = ("CMakeLists.txt", "cmake", "csrc")
+PAIR = (*_NATIVE, "LICENSE")
 BASE = (*PAIR, "python", "README.md")
+# What the kernel library leaves to each wheel's own build
+_BINDING = ("csrc/binding", "cmake/backends.cmake", "cmake/backend.json.in", "cmake/torch.cmake")
 
 _LEFT_BY_A_BUILD = ("*.pyc", "*.so", "*.backend.json")
 
@@ -47,6 +41,12 @@ class Sources:
     @property
     def version(self) -> str:
         return str(Version(self.pyproject["project"]["version"]))
+
+    @property
+    def of_kernels(self) -> "Sources":
+        binding = self.under(_BINDING).files
+        native = self.under(_NATIVE).files
+        return Sources({name: native[name] for name in native if name not in binding})
 
     def under(self, tops: tuple[str, ...]) -> "Sources":
         return Sources(

@@ -47,3 +47,9 @@ def torch_build(version="2.1.2+cu118", cxx11_abi=False, cuda="11.8", archs=PASCA
 def machine(*gpus, **changes):
     plain = Machine("1.0", "3.11", (SUFFIX, ".so"), "x86_64", "2.36", torch_build(), "13.2", gpus)
     return replace(plain, **changes)
+
+
+def torch_of(wheel):
+    """The build that a pair is for. It lists no archs, so it is taken to run on any GPU."""
+    version = f"{wheel.torch}.1+cu{wheel.cuda.replace('.', '')}"
+    return torch_build(version, wheel.cxx11_abi, wheel.cuda, archs=())

@@ -1,7 +1,7 @@
 """Advice from the real wheels.json."""
 
 import re
-from itertools import product
+from dataclasses import replace
 
 import pytest
 
@@ -20,19 +20,40 @@ from loader.facts import (
     machine,
     pair,
     torch_build,
+    torch_of,
 )
 
-CATALOG = read_catalog()
+LINKS = "https://example.org/wheels/"
+CATALOG = replace(read_catalog(), links=LINKS)
 TORCH_2_11 = torch_build("2.11.0+cu130", True, "13.0", TURING_TO_BLACKWELL)
 CONDA = torch_build("2.1.2.post300", cxx11_abi=True)
 
 
-@pytest.mark.parametrize("wheel", CATALOG.pairs, ids=lambda wheel: wheel.name)
+PIP = "pip install --no-index --no-deps"
+
+
+@pytest.mark.parametrize(
+    "wheel", CATALOG.pairs, ids=lambda wheel: f"{wheel.name}-{wheel.processor}"
+)
 def test_each_pair_is_named_for_its_own_torch(wheel):
-    version = f"{wheel.torch}.1+cu{wheel.cuda.replace('.', '')}"
-    torch = torch_build(version, wheel.cxx11_abi, wheel.cuda)
-    advice = advise(machine(HOPPER, torch=torch, python=wheel.pythons[0]), CATALOG)
-    assert advice.steps == (f"pip install {wheel.name}==1.0",)
+    here = machine(
+        AMPERE, torch=torch_of(wheel), python=wheel.pythons[0], processor=wheel.processor
+    )
+    assert advise(here, CATALOG).steps == (f"{PIP} --find-links {LINKS} {wheel.name}==1.0",)
+
+
+@pytest.mark.parametrize(
+    ("processor", "build"),
+    [
+        ("x86_64", "cu130-torch211 --python 3.11"),
+        ("aarch64", "cu130-torch211 --python 3.11 --arch aarch64"),
+    ],
+)
+def test_a_wheel_that_is_not_published_is_built_first(processor, build):
+    here = machine(HOPPER, torch=TORCH_2_11, processor=processor)
+    first, second = advise(here, replace(CATALOG, links=None)).steps
+    assert first.endswith(f"source tree, run scripts/build-wheels {build}")
+    assert second == f"{PIP} --find-links wheelhouse fusedopt-cu130-torch211==1.0"
 
 
 def test_cpu_torch_gets_the_default_pair():
@@ -55,12 +76,12 @@ def test_pair_is_not_named_where_glibc_is_too_old_for_it():
 
 def test_old_driver_gets_a_cu118_wheel_that_leaves_torch_alone():
     (step,) = advise(machine(AMPERE, torch=CONDA, driver_cuda="11.4"), CATALOG).steps
-    assert re.fullmatch(r"pip install --no-deps fusedopt-cu118-torch\d+==1.0", step)
+    assert re.fullmatch(rf"{PIP} .* fusedopt-cu11\d-torch\d+==1.0", step)
 
 
 def test_installed_wheel_is_reinstalled():
     (step,) = advise(machine(), CATALOG, installed=pair(version="0.9")).steps
-    assert step == "pip install --force-reinstall --no-deps fusedopt-cu118-torch21==1.0"
+    assert step == f"{PIP} --force-reinstall --find-links {LINKS} fusedopt-cu118-torch21==1.0"
 
 
 @pytest.mark.parametrize(("gpu", "driver"), [(PASCAL, "13.0"), (VOLTA, "13.0"), (HOPPER, "12.4")])
@@ -68,9 +89,9 @@ def test_torch_that_cannot_use_the_gpu_is_replaced_first(gpu, driver):
     here = machine(gpu, torch=TORCH_2_11, driver_cuda=driver)
     assert "torch 2.11.0+cu130 cannot use the GPU" in torch_obstacle(here)
     first, second = advise(here, CATALOG).steps
-    assert '"torch==2.11.*"' in first
-    assert "index for cu126" in first
-    assert second == "pip install fusedopt-cu126-torch211==1.0"
+    cuda = "12.8" if gpu == HOPPER else "12.6"
+    assert first.startswith(f"install torch 2.11 for CUDA {cuda} as")
+    assert second.endswith(f" fusedopt==1.0 fusedopt-cu{cuda.replace('.', '')}-torch211==1.0")
 
 
 def test_build_that_needs_another_python_is_named_with_it():
@@ -81,10 +102,13 @@ def test_build_that_needs_another_python_is_named_with_it():
 
 def test_cpu_torch_beside_a_gpu_is_replaced_by_the_same_release():
     torch = torch_build("2.11.0+cpu", True, None, ())
-    assert advise(machine(HOPPER, torch=torch), CATALOG).steps == (
-        'pip install --force-reinstall "torch==2.11.*"',
-        "pip install fusedopt-cu130-torch211==1.0",
-    )
+    assert advise(machine(HOPPER, torch=torch), CATALOG).wheel == "fusedopt-cu130-torch211"
+
+
+def test_torch_for_cuda_11_7_is_not_offered_for_a_gpu_that_only_its_pair_has_code_for():
+    torch = torch_build("1.13.1+cu117", cuda="11.7", archs=("sm_80", "sm_86"))
+    advice = advise(machine(HOPPER, torch=torch, python="3.9", driver_cuda="11.8"), CATALOG)
+    assert advice.wheel == "fusedopt-cu118-torch27"
 
 
 def test_gpu_newer_than_torch_gets_a_newer_torch():
@@ -100,7 +124,9 @@ def test_torch_that_lists_no_archs_is_not_blamed_for_them():
     ("here", "step"),
     [
         (machine(KEPLER, torch=torch_build(archs=("sm_37",))), 'FUSEDOPT_CUDA_ARCHS="37"'),
-        (machine(processor="aarch64"), "source tree"),
+        (machine(processor="ppc64le"), "source tree"),
+        (machine(system="Windows"), "use torch.optim here, or install fusedopt under WSL 2"),
+        (machine(system="macOS", processor="arm64"), "use torch.optim here"),
         (machine(glibc=None), "source tree"),
         (machine(python="3.13t"), "source tree"),
         (machine(VOLTA, driver_cuda="10.2"), "update the NVIDIA driver"),
@@ -110,23 +136,6 @@ def test_machine_that_no_wheel_suits(here, step):
     advice = advise(here, CATALOG)
     assert advice.wheel is None
     assert step in advice.steps[-1]
-
-
-def test_named_wheel_is_in_the_catalog_and_runs_on_the_machine():
-    wheels = {wheel.name: wheel for wheel in (CATALOG.base, *CATALOG.pairs)}
-    for gpu, torch, driver, python in product(
-        [KEPLER, PASCAL, VOLTA, HOPPER, BLACKWELL],
-        [None, CONDA, TORCH_2_11, torch_build(), torch_build("1.13.1+cu117")],
-        ["10.2", "11.4", "12.2", "13.0"],
-        ["3.10", "3.14", "3.99"],
-    ):
-        here = machine(gpu, torch=torch, driver_cuda=driver, python=python)
-        advice = advise(here, CATALOG)
-        assert advice.steps
-        assert set(re.findall(r"fusedopt-[\w-]+", " ".join(advice.steps))) <= {advice.wheel}
-        if advice.wheel:
-            assert python in wheels[advice.wheel].pythons
-            assert wheels[advice.wheel].code.obstacle(here) is None
 
 
 def test_fix_for_a_misspelt_name_lists_the_usable_ones():

@@ -44,7 +44,7 @@ def test_machine_without_a_driver(site):
     assert (report["ok"], report["driver"]) == (True, None)
     for fact in ["sm_61 sm_70", "compute_70", "GNU 11.4.0", "2.11.0+cu130", "avx2 kernels"]:
         assert fact in text
-    assert "pip install fusedopt-cu130-torch211==" in text
+    assert " fusedopt-cu130-torch211==" in text
 
 
 def test_served_gpu_with_the_best_wheel(site):
@@ -72,7 +72,7 @@ def test_gpu_that_no_backend_serves(site):
     assert (report["ok"], report["backend"]) == (False, None)
     assert [device["backend"] for device in report["devices"]] == ["portable", None]
     assert "Problem: GPU 0 (Test GPU, sm_90) cannot be served" in text
-    assert "pip install fusedopt-cu130-torch211==" in text
+    assert " fusedopt-cu130-torch211==" in text
 
 
 def test_gpu_that_refuses_the_kernels(site):
@@ -100,7 +100,7 @@ def test_gpu_that_torch_cannot_use(site):
     report, _ = info(site)
     (problem,) = report["problems"]
     assert "torch 2.11.0+cu130 cannot use the GPU" in problem["cause"][0]
-    assert "cu126" in problem["fix"][0]
+    assert "torch 2.11 for CUDA 12.6" in problem["fix"][0]
     assert report["wheel"]["name"] == "fusedopt-cu126-torch211"
 
 
@@ -117,7 +117,43 @@ def test_driver_without_a_device(site, status, causes):
 def test_amd_gpu(site):
     site.set_torch("2.8.0+rocm6.4", cuda=None, rocm="6.4")
     site.add_backend()
-    assert "AMD GPUs cannot be served" in info(site)[1]
+    report, text = info(site)
+    assert "AMD GPUs cannot be served" in text
+    assert "the CPU is served and AMD GPUs are not" in text
+    assert report["devices"][0]["backend"] == "portable"
+
+
+@pytest.mark.parametrize(("system", "name"), [("Windows", "Windows"), ("Darwin", "macOS")])
+def test_another_operating_system(site, system, name):
+    (site.packages / "pretence.py").write_text(
+        f"import platform; platform.system = lambda: {system!r}"
+    )
+    code = "import pretence, runpy; runpy.run_module('fusedopt.info', run_name='__main__')"
+    process = site.python("-c", code, "--check")
+    assert process.returncode == 1
+    assert process.stdout.count("Problem:") == 1
+    assert f"on {name} it serves no GPU and not the CPU" in process.stdout
+    assert "pip install" not in process.stdout
+
+
+def test_too_old_a_python(site):
+    process = site.python("-c", "import sys; sys.version_info = (3, 8); import fusedopt.info")
+    assert process.stderr.startswith("fusedopt needs Python 3.9 or later, and this is 3.")
+
+
+def test_damaged_catalog(site):
+    site.add_backend()
+    (site.packages / "fusedopt/_loader/wheels.json").write_text("{")
+    report, text = info(site)
+    assert (report["ok"], report["backend"]["name"]) == (False, "portable")
+    assert "wheels.json cannot be read" in text
+
+
+def test_setting_that_the_kernels_refuse(site):
+    site.add_backend(source="def cpu_isa(): raise ValueError('FUSEDOPT_CPU_ISA is wrong')")
+    (problem,) = info(site)[0]["problems"]
+    assert problem["cause"] == ["FUSEDOPT_CPU_ISA is wrong"]
+    assert check(site) == 1
 
 
 @pytest.mark.parametrize(
@@ -151,7 +187,7 @@ def test_broken_torch_is_mended_and_not_upgraded(site):
     record.mkdir()
     (record / "METADATA").write_text("Name: torch\nVersion: 2.11.0\n")
     (problem,) = info(site)[0]["problems"]
-    assert problem["fix"][0] == 'pip install --force-reinstall "torch==2.11.*"'
+    assert problem["fix"][0].startswith("install torch 2.11 for CUDA 13.0 as")
 
 
 def test_backend_that_crashes_on_import(site):

@@ -1,8 +1,10 @@
 import shutil
+import sys
 
 import pytest
 
 from fusedopt._loader import load_backend, name_of
+from fusedopt._loader.backends import find_backends
 from fusedopt._loader.machine import read_driver, read_torch
 
 LINKED = "cu130-torch211-linked"
@@ -60,7 +62,7 @@ def test_backend_for_another_torch_is_never_imported_and_noticed_once(site):
     process = load(site, (), (0,))
     assert process.stdout == "portable\nportable\n"
     assert process.stderr.count("it was built for torch 2.10, and 2.11.0+cu130 is installed") == 1
-    assert "pip install fusedopt-cu130-torch211==" in process.stderr
+    assert " fusedopt-cu130-torch211==" in process.stderr
 
 
 def test_import_failure_falls_back_with_the_cause(site):
@@ -85,7 +87,7 @@ def test_gpu_without_its_arch_is_refused_and_the_cpu_still_served(site):
     site.add_backend(archs=["sm_61"])
     output = load(site, (0,), ()).stdout
     assert "no machine code for GPU 0 (Test GPU, sm_90), only sm_61" in output
-    assert "pip install fusedopt-cu130-torch211==" in output
+    assert " fusedopt-cu130-torch211==" in output
     assert output.endswith("\nportable\n")
 
 
@@ -119,7 +121,7 @@ def test_rocm_gpu_is_refused(site):
 def test_forcing(site):
     site.add_backend()
     site.add_backend(LINKED)
-    forced = load(site, (), FUSEDOPT_BACKEND="portable")
+    forced = load(site, (), FUSEDOPT_BACKEND=" Portable")
     assert (forced.stdout, forced.stderr) == ("portable\n", "")
     assert load(site, (), FUSEDOPT_BACKEND="").stdout == f"{LINKED}\n"
     misspelt = load(site, (), FUSEDOPT_BACKEND="linkd").stdout
@@ -143,6 +145,9 @@ def test_one_of_two_pair_wheels_can_be_removed(site):
         lambda text: text.replace('"format": 1', '"format": 2'),
         lambda text: text.replace('"12.9"', '"new"'),
         lambda text: text.replace('"2.11.0"', "null"),
+        lambda text: text.replace('"sm_80"', "80"),
+        lambda text: text.replace(f'"{LINKED}"', "[]"),
+        lambda text: "[" * 100_000,
     ],
 )
 def test_damaged_metadata_costs_one_backend(site, damage):
@@ -152,6 +157,43 @@ def test_damaged_metadata_costs_one_backend(site, damage):
     process = load(site, ())
     assert process.stdout == "portable\n"
     assert f"{LINKED}: {metadata} cannot be read" in process.stderr
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: "",
+        lambda text: "[]",
+        lambda text: text.replace('"2.17"', '"old"'),
+        lambda text: text.replace('"toolkit": "cu118"', '"toolkit": "cu0"'),
+        lambda text: text.replace('["3.9", ', "[3.9, "),
+    ],
+)
+def test_damaged_catalog_costs_the_advice_alone(site, damage):
+    site.add_gpu()
+    site.add_backend(archs=["sm_61"])
+    site.add_backend("cu128-torch210-linked", torch="2.10.0")
+    catalog = site.packages / "fusedopt/_loader/wheels.json"
+    catalog.write_text(damage(catalog.read_text()))
+    output = load(site, (), (0,)).stdout
+    assert output.startswith("portable\nNo fusedopt backend can run on GPU 0")
+    assert f"{catalog} cannot be read" in output
+
+
+def test_entries_of_the_path_that_cannot_be_listed_are_skipped(tmp_path, monkeypatch):
+    expected = find_backends()
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "fusedopt_locked").mkdir(mode=0)
+    odd = [
+        None,
+        b"bytes",
+        "\0",
+        "x" * 5000,
+        str(tmp_path / "loop"),
+        str(tmp_path / "fusedopt_locked"),
+    ]
+    monkeypatch.setattr(sys, "path", [*odd, str(tmp_path), *sys.path])
+    assert find_backends() == expected
 
 
 def test_source_tree_without_backends(site):

@@ -10,11 +10,14 @@ from .backends import Backend
 from .catalog import Catalog, Wheel
 from .choice import FORCING_VARIABLE, OLDEST_TORCH, Choice
 from .device_code import DeviceCode
-from .machine import Machine, TorchBuild, major_minor
+from .installing import install_steps, source_build_step
+from .machine import Machine, TorchBuild, dotted, major_minor
 
 # torch's builds for later toolkits leave out Pascal, and in time Volta, although nvcc has both.
 _TURING = (7, 5)
 _LAST_CUDA_BEFORE_TURING = (12, 6)
+# The first CUDA whose torch builds have code for a family of GPUs. A pair may have it earlier.
+_FIRST_CUDA_OF_FAMILY = {9: (11, 8), 10: (12, 8), 11: (13, 0), 12: (12, 8)}
 
 # How CUDA refuses a context on a GPU that other processes fill or hold. No wheel would help.
 _OCCUPIED_GPU = re.compile(r"CUDA error: (out of memory|.*busy or unavailable)")
@@ -27,13 +30,19 @@ class Advice:
     linked: bool = False  # Whether that wheel's linked backend will serve.
 
 
+def system_obstacle(machine: Machine) -> str | None:
+    if machine.system == "Linux":
+        return None
+    return f"fusedopt runs on Linux alone, so on {machine.system} it serves no GPU and not the CPU"
+
+
 def torch_obstacle(machine: Machine) -> str | None:
     """Says why torch itself rules out the machine's GPUs, or fusedopt, or returns None."""
     torch = machine.torch
     if torch is None:
         return "torch cannot be imported"
     if major_minor(torch.version) < OLDEST_TORCH:
-        return f"torch {torch.version} is too old"
+        return f"torch {torch.version} is too old; fusedopt needs {dotted(OLDEST_TORCH)} or later"
     code = DeviceCode(torch.cuda, torch.archs, torch.ptx)
     if torch.cuda and not torch.archs + torch.ptx:
         # The build does not list its archs, so only the driver can be held against it.
@@ -44,15 +53,18 @@ def torch_obstacle(machine: Machine) -> str | None:
 
 def advise(machine: Machine, catalog: Catalog, installed: Sequence[Backend] = ()) -> Advice:
     """Names the best wheel for the machine, and the torch to install first if one is needed."""
+    if system_obstacle(machine):
+        elsewhere = "under WSL 2" if machine.system == "Windows" else "on a Linux machine"
+        return Advice(None, (f"use torch.optim here, or install fusedopt {elsewhere}",))
+    if catalog.defect:
+        return Advice(None, (f"reinstall fusedopt, which cannot name a wheel: {catalog.defect}",))
     torch = machine.torch
     if torch is None or torch_obstacle(machine):
         return _advise_another_torch(machine, catalog)
 
-    def install(wheel: Wheel, keep_torch: bool = False) -> tuple[str]:
-        options = "--no-deps " if keep_torch else ""
-        if any(backend.distribution == wheel.name for backend in installed):
-            options = "--force-reinstall --no-deps "
-        return (f"pip install {options}{wheel.name}=={machine.fusedopt}",)
+    def install(wheel: Wheel, linked: bool = False) -> Advice:
+        again = any(backend.distribution == wheel.name for backend in installed)
+        return Advice(wheel.name, install_steps(wheel, machine, catalog, again=again), linked)
 
     def preference(pair: Wheel) -> tuple[object, ...]:
         native = all(pair.code.is_native_on(gpu) for gpu in machine.gpus)
@@ -63,12 +75,10 @@ def advise(machine: Machine, catalog: Catalog, installed: Sequence[Backend] = ()
     pairs.sort(key=preference, reverse=True)
     for pair in pairs:
         if _links_with(pair, torch):
-            return Advice(pair.name, install(pair), linked=True)
-    if _suits(catalog.base, machine):
-        return Advice(catalog.base.name, install(catalog.base, keep_torch=True))
-    if pairs:
-        # Its portable backend serves any torch, but its requirements would replace this one.
-        return Advice(pairs[0].name, install(pairs[0], keep_torch=True))
+            return install(pair, linked=True)
+    # A pair's portable backend serves any torch, where the toolkit of `fusedopt` does not suit.
+    if portable := [base for base in catalog.bases if _suits(base, machine)] + pairs:
+        return install(portable[0])
     return _advise_without_wheel(machine, catalog)
 
 
@@ -88,7 +98,7 @@ def fix_for(
 
 def _suits(wheel: Wheel, machine: Machine) -> bool:
     return (
-        machine.processor == "x86_64"
+        machine.processor == wheel.processor
         and machine.python in wheel.pythons
         and machine.glibc is not None
         and major_minor(machine.glibc) >= major_minor(wheel.glibc)
@@ -106,9 +116,11 @@ def _links_with(pair: Wheel, torch: TorchBuild) -> bool:
 
 def _torch_build_runs(pair: Wheel, machine: Machine) -> bool:
     """Whether PyTorch's own build of this pair has machine code for the GPUs."""
-    keeps_old_archs = major_minor(pair.cuda) <= _LAST_CUDA_BEFORE_TURING
+    cuda = major_minor(pair.cuda)
     return all(
-        pair.code.is_native_on(gpu) and (keeps_old_archs or gpu.capability >= _TURING)
+        pair.code.is_native_on(gpu)
+        and (gpu.capability >= _TURING or cuda <= _LAST_CUDA_BEFORE_TURING)
+        and cuda >= _FIRST_CUDA_OF_FAMILY.get(gpu.capability[0], cuda)
         for gpu in machine.gpus
     )
 
@@ -128,29 +140,33 @@ def _advise_another_torch(machine: Machine, catalog: Catalog) -> Advice:
     builds = [p for p in catalog.pairs if _torch_build_runs(p, machine) and not is_installed(p)]
     candidates = [p for p in builds if _suits(p, machine)]
     if not candidates:
-        first = "install a build of torch, 1.13 or later, that runs on this machine"
+        first = f"install a build of torch, {dotted(OLDEST_TORCH)} or later, that runs here"
         if others := [p for p in builds if _suits(p, replace(machine, python=p.pythons[-1]))]:
             pair = max(others, key=preference)
             first += f", such as {pair.torch} with CUDA {pair.cuda} on Python {pair.pythons[-1]}"
-        if _suits(catalog.base, machine):
-            return Advice(catalog.base.name, (first,))
+        if bases := [base for base in catalog.bases if _suits(base, machine)]:
+            return Advice(bases[0].name, (first,))
         return Advice(None, (first, *_advise_without_wheel(machine, catalog).steps))
 
+    # In words, not as a command: other packages may need the torch that is there.
     pair = max(candidates, key=preference)
-    first = f'pip install --force-reinstall "torch=={pair.torch}.*"'
-    if not pair.default:
-        first += f" --index-url <PyTorch's index for cu{pair.cuda.replace('.', '')}>"
-    return Advice(pair.name, (first, f"pip install {pair.name}=={machine.fusedopt}"), linked=True)
+    first = (
+        f"install torch {pair.torch} for CUDA {pair.cuda} as PyTorch's site shows, "
+        "in a new environment if other packages depend on this one"
+    )
+    steps = install_steps(pair, machine, catalog, with_base=True)
+    return Advice(pair.name, (first, *steps), linked=True)
 
 
 def _advise_without_wheel(machine: Machine, catalog: Catalog) -> Advice:
-    base = catalog.base
-    if machine.gpus and _suits(base, replace(machine, driver_cuda=None)):
-        step = f"update the NVIDIA driver to one for CUDA {base.cuda} ({base.driver} at least)"
-    elif machine.gpus and _suits(base, replace(machine, ptx_jit=True)):
-        step = "unset CUDA_DISABLE_PTX_JIT and CUDA_DISABLE_JIT"
-    else:
-        archs = ";".join(sorted({gpu.arch.removeprefix("sm_") for gpu in machine.gpus}))
-        setting = f'FUSEDOPT_CUDA=ON FUSEDOPT_CUDA_ARCHS="{archs}" ' if archs else ""
-        step = f"no wheel suits this machine; in fusedopt's source tree run {setting}pip install ."
-    return Advice(None, (step,))
+    for base in catalog.bases if machine.gpus else ():
+        if _suits(base, replace(machine, driver_cuda=None)):
+            wanted = f"one for CUDA {base.code.cuda} ({base.driver} at least)"
+            return Advice(None, (f"update the NVIDIA driver to {wanted}",))
+        if _suits(base, replace(machine, ptx_jit=True)):
+            return Advice(None, ("unset CUDA_DISABLE_PTX_JIT and CUDA_DISABLE_JIT",))
+    platform = (
+        f"Python {machine.python} on {machine.processor} with glibc {machine.glibc or 'absent'}"
+    )
+    gpus = "".join(f" and {gpu}" for gpu in machine.gpus)
+    return Advice(None, (f"no wheel suits {platform}{gpus}; {source_build_step(machine)}",))

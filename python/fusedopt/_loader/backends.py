@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import json
+import fnmatch
+import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from .device_code import DeviceCode
-from .machine import major_minor
+from .records import DAMAGE, Record, describe_damage
 
 _FORMAT = 1
 _METADATA_SUFFIX = ".backend.json"
@@ -43,7 +44,8 @@ def find_backends() -> list[Backend]:
 
     folders = [Path(folder) for folder in fusedopt.__path__]
     for entry in sys.path:
-        folders += sorted(Path(entry).glob("fusedopt_*"))
+        if isinstance(entry, str):  # import ignores the others too.
+            folders += _matching(Path(entry), "fusedopt_*")
     return read_backends(folders)
 
 
@@ -51,7 +53,7 @@ def read_backends(packages: Iterable[Path]) -> list[Backend]:
     """Reads these package folders. Of two with one name the first counts, as it does on import."""
     backends: dict[tuple[str, str], Backend] = {}
     for package in packages:
-        for metadata in sorted(package.glob(f"*{_METADATA_SUFFIX}")):
+        for metadata in _matching(package, f"*{_METADATA_SUFFIX}"):
             backends.setdefault((package.name, metadata.name), _read_backend(metadata))
     return list(backends.values())
 
@@ -59,32 +61,37 @@ def read_backends(packages: Iterable[Path]) -> list[Backend]:
 def _read_backend(metadata: Path) -> Backend:
     try:
         return _parse(metadata)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except DAMAGE as error:
         package, binding = metadata.parent.name, metadata.name.removesuffix(_METADATA_SUFFIX)
         name = f"{package}_{binding}".removeprefix("fusedopt_").replace("_", "-")
-        defect = f"{metadata} cannot be read ({type(error).__name__}: {error})"
-        return Backend(name, binding, f"{package}._{binding}", defect=defect)
+        return Backend(
+            name, binding, f"{package}._{binding}", defect=describe_damage(metadata, error)
+        )
 
 
 def _parse(metadata: Path) -> Backend:
-    fields = json.loads(metadata.read_text(encoding="utf-8"))
-    if fields["format"] != _FORMAT:
-        raise ValueError(f"format {fields['format']} belongs to another fusedopt release")
-    # A malformed version has to fail here, where it costs one backend and not the whole choice.
-    if fields["cuda"] is not None:
-        major_minor(fields["cuda"])
-    if fields["binding"] == "linked":
-        major_minor(fields["torch"])
-    stem = fields["module"].rpartition(".")[2]
-    native_files = sorted(metadata.parent.glob(f"{stem}.*so"))
+    record = Record.read(metadata)
+    if record.fields["format"] != _FORMAT:
+        raise ValueError(f"format {record.fields['format']} belongs to another fusedopt release")
+    cuda = None if record.fields["cuda"] is None else record.version("cuda")
+    stem = record.text("module").rpartition(".")[2]
+    native_files = _matching(metadata.parent, f"{stem}.*so")
     return Backend(
-        name=fields["name"],
-        binding=fields["binding"],
-        module=fields["module"],
-        version=fields["version"],
-        code=DeviceCode(fields["cuda"], tuple(fields["archs"]), tuple(fields["ptx"])),
-        compiler=fields["compiler"],
-        torch=fields["torch"],
-        cxx11_abi=fields["cxx11_abi"],
+        name=record.text("name"),
+        binding=record.text("binding"),
+        module=record.text("module"),
+        version=record.text("version"),
+        code=DeviceCode(cuda, record.texts("archs"), record.texts("ptx")),
+        compiler=record.optional_text("compiler"),
+        torch=record.version("torch") if record.text("binding") == "linked" else None,
+        cxx11_abi=record.fields["cxx11_abi"],
         extension_suffixes=tuple(file.name.removeprefix(stem) for file in native_files),
     )
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    try:
+        names = os.listdir(folder)
+    except (OSError, ValueError):  # Nothing can be imported from there either.
+        return []
+    return [folder / name for name in sorted(fnmatch.filter(names, pattern))]

@@ -8,7 +8,7 @@ import logging
 import os
 from types import ModuleType
 
-from .advice import advise, fix_for
+from .advice import advise, fix_for, system_obstacle
 from .backends import Backend, find_backends
 from .catalog import read_catalog
 from .choice import FORCING_VARIABLE, Choice, choose
@@ -50,7 +50,7 @@ def name_of(module: ModuleType) -> str:
 
 
 def forced_backend() -> str | None:
-    return os.environ.get(FORCING_VARIABLE, "").strip() or None
+    return os.environ.get(FORCING_VARIABLE, "").strip().lower() or None
 
 
 def try_backend(backend: Backend, gpus: tuple[Gpu, ...]) -> str | None:
@@ -78,8 +78,11 @@ def cause_of(choice: Choice, forced: str | None) -> list[str]:
 
 def _machine_with(indices: tuple[int, ...]) -> Machine:
     torch = read_torch(with_archs=bool(indices))
+    machine = read_machine(torch)
+    if reason := system_obstacle(machine):
+        raise BackendError(f"{reason}.\nFix: {advise(machine, read_catalog()).steps[0]}.")
     if not indices:
-        return read_machine(torch)
+        return machine
     if torch.rocm:
         raise BackendError(
             f"torch {torch.version} is a ROCm build, and fusedopt's GPU kernels are for CUDA.\n"
@@ -121,5 +124,5 @@ def _notice_slower_backend(chosen: Backend, choice: Choice, machine: Machine) ->
         "fusedopt: using the backend %s, which is slower on many small tensors. %s.%s",
         chosen.name,
         "; ".join(f"Passed over {v.backend.name}: {v.reason}" for v in passed_over),
-        f" For a linked backend: {', then '.join(advice.steps)}" if advice.linked else "",
+        f" For a linked backend: {'; then '.join(advice.steps)}" if advice.linked else "",
     )

@@ -84,6 +84,7 @@ class Machine:
     gpus: tuple[Gpu, ...] = ()
     ptx_jit: bool = True
     broken_torch: str | None = None  # The version of one that is installed and does not import.
+    system: str = "Linux"
 
 
 def read_machine(
@@ -104,6 +105,7 @@ def read_machine(
         driver_cuda=driver_cuda,
         gpus=gpus,
         ptx_jit=all(os.environ.get(switch) != "1" for switch in jit_switches),
+        system={"Darwin": "macOS"}.get(platform.system(), platform.system()),
     )
 
 

@@ -34,6 +34,7 @@ def _environment(report: Report) -> str:
     kernels = f", using the {cpu['kernels']} kernels" if cpu["kernels"] else ""
     return format_table(
         [
+            ["system", f"{report['system']} on {report['processor']}"],
             ["Python", report["python"]],
             ["glibc", report["glibc"] or "none"],
             ["torch", _torch(torch["version"], torch) if torch else "cannot be imported"],
@@ -45,7 +46,8 @@ def _environment(report: Report) -> str:
 
 
 def _torch(version: str, build: Report) -> str:
-    return f"{version}, C++ ABI {int(bool(build['cxx11_abi']))}"
+    rocm = "; a ROCm build, so the CPU is served and AMD GPUs are not" if build.get("rocm") else ""
+    return f"{version}, C++ ABI {int(bool(build['cxx11_abi']))}{rocm}"
 
 
 def _backend(backend: Report) -> str:

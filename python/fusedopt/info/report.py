@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from .._cpu import cpu_instruction_set, cpu_name
-from .._loader.advice import advise, fix_for, torch_obstacle
+from .._loader.advice import advise, fix_for, system_obstacle, torch_obstacle
 from .._loader.backends import Backend, find_backends
 from .._loader.catalog import Catalog, read_catalog
 from .._loader.choice import FORCING_VARIABLE, Choice, Verdict, choose
@@ -64,7 +64,12 @@ def gather(take_steps: bool) -> Findings:
 def _torch_on_disk() -> str | None:
     try:
         return dotted(major_minor(metadata.version("torch")))
-    except (metadata.PackageNotFoundError, TypeError, ValueError):  # Or its metadata is damaged.
+    except (
+        metadata.PackageNotFoundError,
+        OSError,
+        TypeError,
+        ValueError,
+    ):  # Or its metadata is damaged.
         return None
 
 
@@ -81,12 +86,14 @@ def build_report(findings: Findings) -> Report:
         )
     backends = [_describe_backend(verdict) for verdict in verdicts]
 
+    unserved_system = system_obstacle(machine)
     problems = _general_problems(findings, choice)
+    diagnose = machine.torch is not None and not unserved_system
     devices = []
     for device, its_gpus in devices_of(driver).items():
-        problem = _device_problem(findings, device, its_gpus) if machine.torch else None
+        problem = _device_problem(findings, device, its_gpus) if diagnose else None
         problems += [problem] if problem else []
-        served = not problem and not trial.crash
+        served = not (problem or unserved_system or trial.crash or trial.bad_setting)
         devices.append(_describe_device(findings, device, its_gpus, served))
 
     return {
@@ -94,6 +101,8 @@ def build_report(findings: Findings) -> Report:
         "ok": not problems,
         "backend": next((backend for backend in backends if backend["reason"] is None), None),
         "backends": backends,
+        "system": machine.system,
+        "processor": machine.processor,
         "python": machine.python,
         "glibc": machine.glibc,
         "torch": machine.torch and asdict(machine.torch),
@@ -152,7 +161,14 @@ def _describe_wheel(findings: Findings, gpus: tuple[Gpu, ...]) -> Report:
 
 def _general_problems(findings: Findings, choice: Choice) -> list[Problem]:
     trial, driver = findings.trial, findings.driver
+    if reason := system_obstacle(findings.machine):
+        steps = advise(findings.machine, findings.catalog).steps
+        return [Problem(f"{findings.machine.system} is not served", [reason], steps)]
     problems = []
+    if defect := findings.catalog.defect:
+        problems.append(Problem("The installation is damaged", [defect], ["reinstall fusedopt"]))
+    if trial.bad_setting:
+        problems.append(Problem("A setting is wrong", [trial.bad_setting], ["correct or unset it"]))
     if trial.torch_error or trial.activity == IMPORTING_TORCH:
         fix = advise(findings.machine, findings.catalog).steps
         problems.append(
@@ -168,7 +184,8 @@ def _general_problems(findings: Findings, choice: Choice) -> list[Problem]:
         problems.append(Problem("The NVIDIA driver does not start", [driver.error], fix))
     if trial.rocm_gpus:
         cause = ["torch is a ROCm build, and fusedopt's GPU kernels are for CUDA"]
-        problems.append(Problem("AMD GPUs cannot be served", cause, ["use torch.optim on them"]))
+        fix = ("use torch.optim on them; parameters on the CPU are served",)
+        problems.append(Problem("AMD GPUs cannot be served", cause, fix))
     return problems
 
 

@@ -29,6 +29,7 @@ class Trial:
     torch_error: str | None = None
     rocm_gpus: int = 0
     cpu_kernels: str | None = None
+    bad_setting: str | None = None
     failures: dict[str, dict[str, str]] = field(default_factory=dict)  # By device and backend.
     steps: dict[str, str | None] = field(default_factory=dict)  # What went wrong, by device.
     activity: str | None = "starting"  # None once the child is done.
@@ -113,7 +114,11 @@ def _try_everything(
             module = load_backend(tuple(gpu.index for gpu in gpus))
         except BackendError:
             continue
-        trial.cpu_kernels = module.cpu_isa()
+        try:
+            trial.cpu_kernels = module.cpu_isa()
+        except ValueError as error:
+            trial.bad_setting = str(error)
+            return
         if take_steps:
             yield f"taking a step on {device}"
             trial.steps[device] = step_failure(device)

@@ -34,15 +34,25 @@ def test_without_root_the_missing_engine_is_named(programs, log, monkeypatch):
     apt_calls = programs("apt-get")
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     with pytest.raises(FactoryError, match="install podman or docker so that `podman info`"):
-        engine.find(None, log)
+        engine.find(None, log, may_install=True)
     assert apt_calls() == []
 
 
-def test_root_gets_podman_installed(programs, log, monkeypatch):
+def test_root_gets_podman_installed_only_by_asking(programs, log, monkeypatch):
     install = 'echo "#!/bin/sh" >"$PATH/podman"; chmod +x "$PATH/podman"'
-    programs("apt-get", f'if [ "$1" = install ]; then {install}; fi')
+    apt_calls = programs("apt-get", f'if [ "$1" = install ]; then {install}; fi')
     monkeypatch.setattr(os, "geteuid", lambda: 0)
-    assert engine.find(None, log).name == "podman"
+    with pytest.raises(FactoryError, match="--install-engine"):
+        engine.find(None, log)
+    assert apt_calls() == []
+    assert engine.find(None, log, may_install=True).name == "podman"
+
+
+def test_the_setting_ignores_case(programs, log, monkeypatch):
+    programs("podman")
+    programs("docker")
+    monkeypatch.setenv("FUSEDOPT_ENGINE", "Docker ")
+    assert engine.find(None, log).name == "docker"
 
 
 def test_pypas_image_is_pulled_by_its_digest(programs, shop, first_wheel):

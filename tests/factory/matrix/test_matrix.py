@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import pytest
 
 from ci import ROOT, FactoryError, matrix
-from ci.matrix import generated
+from ci.matrix import AARCH64, generated, nvcc
 
 SMALL = """\
 toolkits:
@@ -45,8 +47,8 @@ def labels(targets):
 )
 def test_spellings_give_the_same_wheels(load, content):
     loaded = load(content)
-    assert [pair.label for pair in loaded.pairs] == ["cu118-torch21", "cu130-torch210"]
-    assert loaded.base.pythons == ("3.10", "3.11", "3.12")
+    assert [pair.label for pair in loaded.pairs()] == ["cu118-torch21", "cu130-torch210"]
+    assert loaded.find("fusedopt").pythons == ("3.10", "3.11", "3.12")
     assert loaded.select() == load(SMALL).select()
 
 
@@ -64,9 +66,20 @@ def test_spellings_give_the_same_wheels(load, content):
         ("580.65.06", "new", ":3: toolkits > 13.0 > driver: 'new' is no driver version"),
         ('base: {cuda: "11.8"', "base: {cuda: 12.9", ":4: base > cuda: 12.9 is not under"),
         ('"2.17"}', "2.28}", ":4: base > glibc: pairs for glibc 2.17 need this wheel too; use"),
-        ('"3.10"', "3.1", ":6: torch > 2.1 > pythons: Python 3.1 is too old; use 3.10"),
+        ('"3.10"', "3.1", ":6: torch > 2.1 > pythons: Python 3.1 is too old; use 3.9"),
         ("cxx: 20", "cxx: 23", ":7: torch > 2.10 > cxx: Input should be '17' or '20', not '23'"),
-        ("cxx: 20, ", "", ":7: torch > 2.10 > cxx: this key is missing; add it"),
+        ("cxx11_abi: true, ", "", ":7: torch > 2.10 > cxx11_abi: this key is missing; add it"),
+        ("580.65.06", "525.60.13", "driver: 525.60.13 is no driver of CUDA 13; use one from 580"),
+        ("450.80", "4508.0", ":2: toolkits > 11.8 > driver: 4508.0 is no driver of CUDA 11"),
+        ("450.80", "525.60.13", "no driver of CUDA 11; use one from 450 to 524"),
+        ('"11.8"}', '"11.7"}', ":9: pairs > cuda: 11.7 is not under `toolkits`"),
+        ('"11.8"}', "11.8, toolkit: 13.0}", "toolkit: CUDA 13.0 needs a newer driver than this"),
+        ('"13.0"}', "13.0, aarch64: true}", "the toolkit 13.0 has no `aarch64` entry"),
+        ('"13.0"}', "13.0, aarch64: true}", "add `aarch64: true` to `base`"),
+        ("ptx: []", "ptx: [], aarch64: {gcc: 16.1, archs: [90]}", "aarch64 > gcc: nvcc 13.0 ref"),
+        ("ptx: []", "ptx: [], aarch64: {gcc: 14.3, arch: [90]}", "did you mean archs?"),
+        ("base:", "home: {repository: 'https://a/$(b)', site: x}\nbase:", "is no plain URL"),
+        ("base:", "[a]: b\nbase:", "a key must be a word or a version"),
         ('["3.12"]', '["3.12"], pyhtons: []', "pyhtons: unknown key; did you mean pythons?"),
         ("pairs:", "pair:", ":8: pair: unknown key; did you mean pairs?"),
         ('"2.10": {', "2.1: {", ":7: torch > 2.1: already given on line 6; keep one"),
@@ -89,7 +102,7 @@ def test_a_mistake_is_named_with_its_place_and_fix(load, old, new, message):
 
 def test_a_pair_overrides_its_release_alone(load):
     pair = "  - {torch: 2.1, cuda: 13.0, cxx11_abi: true, glibc: 2.28, pythons: [3.11]}\n"
-    plain, special, _ = load(SMALL + pair).pairs
+    plain, special, _ = load(SMALL + pair).pairs()
     assert (plain.torch.cxx11_abi, plain.glibc, plain.pythons) == (False, "2.17", ("3.10", "3.11"))
     assert (special.torch.cxx11_abi, special.glibc, special.pythons) == (True, "2.28", ("3.11",))
     assert (plain.torch.is_default, special.torch.is_default) == (True, False)
@@ -121,16 +134,59 @@ def test_no_part_of_a_request_is_dropped_in_silence(load, names, pythons, messag
         load(SMALL).select(names, pythons)
 
 
-def test_the_shipped_matrix_keeps_the_support_policy(shipped):
-    def minors(wanted):
-        return [int(pair.torch.minor.split(".")[1]) for pair in shipped.pairs if wanted(pair)]
+def bomb(levels, width):
+    rows = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * width)}]" for n in range(1, levels)]
+    return "\n".join(["a0: &a0 [x]", *rows])
 
-    defaults = minors(lambda pair: pair.torch.is_default)
-    assert defaults == list(range(1, max(defaults) + 1))
-    assert minors(lambda pair: pair.toolkit.cuda == "11.8") == list(range(1, 8))
-    assert minors(lambda pair: pair.toolkit.cuda == "12.6") == list(range(6, 15))
-    assert shipped.base.glibc == "2.17"
-    assert shipped.base.toolkit.archs == (61, 70, 75, 80, 86, 89, 90, 100, 120)
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        pytest.param(bomb(12, 9), "over the limit of 10,000 values", id="aliases"),
+        pytest.param(bomb(600, 1), "deeper than the limit of 16", id="chain-of-aliases"),
+        pytest.param("[" * 600 + "]" * 600, ":1: nested deeper than the limit of 16", id="lists"),
+        pytest.param("- " * 40_000, "deeper than the limit of 16", id="block-lists"),
+        pytest.param(SMALL + "#" * 100_000, "over the limit of 100,000 bytes", id="size"),
+    ],
+)
+def test_a_file_past_a_limit_is_refused(load, content, message):
+    with pytest.raises(FactoryError, match=message):
+        load(content)
+
+
+def test_an_alias_may_share_a_list(load):
+    shared = SMALL.replace('["3.10", "3.11"]', "&old [3.10, 3.11]").replace('["3.12"]', "*old")
+    assert [pair.pythons for pair in load(shared).pairs()] == [("3.10", "3.11")] * 2
+
+
+def test_the_matrix_of_the_first_release_still_opens():
+    released = matrix.load(Path(__file__).with_name("released.yaml"))
+    assert len(released.wheels) == 134
+    assert released.find("cu130-torch213").torch.cxx == "20"
+
+
+def test_a_newer_toolkit_can_serve_an_old_torch(shipped):
+    pair = shipped.find("cu117-torch113")
+    assert (pair.torch.cuda, pair.toolkit.cuda, pair.pythons[0]) == ("11.7", "11.8", "3.9")
+    assert {89, 90} <= set(pair.toolkit.archs)
+
+
+def test_wheels_for_aarch64_are_told_apart(shipped):
+    base, pair = shipped.select(["cu130-torch29"], ["3.11"], AARCH64)
+    assert labels([base, pair]) == ["fusedopt-cp311-aarch64", "cu130-torch29-cp311-aarch64"]
+    assert base.filename("1").endswith("-manylinux2014_aarch64.manylinux_2_17_aarch64.whl")
+    assert {90, 100, 120} <= set(base.distribution.toolkit.archs)
+    with pytest.raises(FactoryError, match="no cu118-torch21 for aarch64"):
+        shipped.select(["cu118-torch21"], [], AARCH64)
+
+
+def test_the_shipped_matrix_keeps_the_support_policy(shipped):
+    defaults = [pair.torch.minor for pair in shipped.pairs() if pair.torch.is_default]
+    assert defaults == ["1.13", *(f"2.{minor}" for minor in range(len(defaults) - 1))]
+    assert shipped.find("fusedopt").glibc == "2.17"
+    for toolkit in shipped.toolkits:
+        if toolkit.processor.is_native and 60 in nvcc.archs(toolkit.cuda):
+            assert 60 in toolkit.archs
 
 
 def test_the_generated_files_follow_the_matrix(shipped, load):

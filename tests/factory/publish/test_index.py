@@ -1,11 +1,14 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from ci import FactoryError
+from ci.__main__ import main
+from ci.host import toolchains
 from ci.publish import index
 from factory import wheels
 
@@ -30,14 +33,11 @@ def site(tmp_path, shipped, wheelhouse):
     return tmp_path / "site"
 
 
-def download(site, destination):
+def download(site, destination, source="--index-url={}/simple/"):
     with index.serve(site) as url:
-        command = [sys.executable, "-m", "pip", "download", "--no-cache-dir", f"--index-url={url}"]
-        command += [
-            "--disable-pip-version-check",
-            f"--dest={destination}",
-            "FusedOpt_cu118.torch21",
-        ]
+        command = [sys.executable, "-m", "pip", "download", "--no-cache-dir"]
+        command += [*source.format(url).split(), "--disable-pip-version-check"]
+        command += [f"--dest={destination}", "FusedOpt_cu118.torch21"]
         env = {"PIP_CONFIG_FILE": os.devnull}
         return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
@@ -52,8 +52,9 @@ def release(name, *, draft=False, url="https://example.org/wheel", digest="sha25
     return {"draft": draft, "assets": [asset]}
 
 
-def test_pip_finds_a_pair_and_what_it_needs(site, wheelhouse, tmp_path):
-    result = download(site, tmp_path / "got")
+@pytest.mark.parametrize("source", ["--index-url={}/simple/", "--no-index --find-links={}/wheels/"])
+def test_pip_finds_a_pair_and_what_it_needs(site, wheelhouse, tmp_path, source):
+    result = download(site, tmp_path / "got", source)
     assert result.returncode == 0, result.stderr
     assert sorted(os.listdir(tmp_path / "got")) == sorted(os.listdir(wheelhouse))
 
@@ -64,23 +65,56 @@ def test_pip_refuses_a_wheel_that_was_altered(site, tmp_path):
     assert "DO NOT MATCH THE HASHES" in download(site, tmp_path / "got").stderr
 
 
-def test_the_page_offers_only_wheels_that_are_there(site, shipped, wheelhouse):
-    assert "torch 2.1, CUDA 11.8" in (site / "index.html").read_text()
-    (wheelhouse / PAIR).unlink()
+def test_the_page_offers_only_wheels_that_are_there(site, shipped, wheelhouse, first_wheel):
+    (wheelhouse / PAIR).rename(wheelhouse / first_wheel.filename("1.0"))
+    index.write(shipped, index.wheelhouse_links(wheelhouse), site)
+    page = (site / "index.html").read_text()
+    assert "torch 2.1, CUDA 11.8" in page
+    assert "<td>3.11</td><td>2.17</td><td>x86_64</td>" in page
+    (wheelhouse / first_wheel.filename("1.0")).unlink()
     index.write(shipped, index.wheelhouse_links(wheelhouse), site)
     assert "torch21" not in (site / "index.html").read_text()
     assert not (site / "simple/fusedopt-cu118-torch21").exists()
 
 
-def test_a_folder_of_other_files_is_left_alone(shipped, wheelhouse):
-    with pytest.raises(FactoryError, match="name another folder"):
-        index.write(shipped, index.wheelhouse_links(wheelhouse), wheelhouse)
-    assert (wheelhouse / PAIR).exists()
+@pytest.mark.parametrize("lists_its_files", [True, False])
+def test_files_that_are_not_ours_are_kept(site, shipped, wheelhouse, lists_its_files):
+    if not lists_its_files:  # as the first release left a site
+        (site / ".fusedopt-index").write_text("")
+        shutil.rmtree(site / "wheels")
+    foreign = [site / "CNAME", site / "simple/fusedopt-cu118-torch21/notes.txt"]
+    for path in foreign:
+        path.write_text("mine")
+    (wheelhouse / PAIR).unlink()
+    index.write(shipped, index.wheelhouse_links(wheelhouse), site)
+    assert [path.read_text() for path in foreign] == ["mine", "mine"]
+    assert os.listdir(foreign[1].parent) == ["notes.txt"]
+
+
+def test_a_page_that_is_not_ours_is_not_replaced(shipped, wheelhouse, tmp_path):
+    (tmp_path / "blog").mkdir()
+    (tmp_path / "blog/index.html").write_text("mine")
+    with pytest.raises(FactoryError, match=r"index\.html is not ours to replace"):
+        index.write(shipped, index.wheelhouse_links(wheelhouse), tmp_path / "blog")
+    assert os.listdir(tmp_path / "blog") == ["index.html"]
+
+
+@pytest.mark.parametrize(
+    ("version", "message"), [(None, "fails the audit"), ("0.0", "no wheel of")]
+)
+def test_only_wheels_that_pass_the_audit_are_indexed(
+    tmp_path, monkeypatch, capsys, first_wheel, sources, version, message
+):
+    monkeypatch.setattr(toolchains, "cuobjdump", lambda *_: None)
+    wheels.write(tmp_path / first_wheel.filename(version or sources.version), {})
+    assert main(["index", f"--wheelhouse={tmp_path}", f"--site={tmp_path / 'site'}"]) == 1
+    assert message in "".join(capsys.readouterr())
+    assert not (tmp_path / "site").exists()
 
 
 def test_a_failure_keeps_the_previous_index(site, shipped, wheelhouse):
     (wheelhouse / "notes.whl").touch()
-    with pytest.raises(FactoryError, match=r"cannot index notes\.whl"):
+    with pytest.raises(FactoryError, match=r"cannot publish notes\.whl"):
         index.write(shipped, index.wheelhouse_links(wheelhouse), site)
     assert (site / "simple/fusedopt-cu118-torch21" / PAIR).exists()
 

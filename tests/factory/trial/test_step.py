@@ -1,6 +1,7 @@
 import pytest
 
 from ci import FactoryError
+from ci.matrix import AARCH64
 from ci.trial import step
 from ci.trial.step import TorchRequest
 
@@ -18,7 +19,7 @@ def info_about(pair, *, in_use, cxx11_abi):
 
 
 def test_each_torch_is_installed_once(shipped):
-    requests = list(step.plan(shipped, shipped.select(), None).values())
+    requests = list(step.plan(shipped, shipped.wheels, None).values())
     changes = [
         now for before, now in zip([None, *requests], requests, strict=False) if now != before
     ]
@@ -34,6 +35,16 @@ def test_torchs_own_index_serves_the_builds_that_are_not_the_default(shipped):
     targets = shipped.select_exactly(["cu118-torch21-cp311", "cu121-torch21-cp311"])
     plan = step.plan(shipped, targets, "https://example.org/whl")
     assert [request.index for request in plan.values()] == ["https://example.org/whl/cu118", None]
+
+
+def test_a_torch_is_fetched_for_its_own_cuda_and_not_the_toolkits(shipped):
+    plan = step.plan(shipped, shipped.select_exactly(["cu116-torch113-cp39"]), "index")
+    assert list(plan.values()) == [TorchRequest("1.13", "3.9", "index/cu116")]
+
+
+def test_a_wheel_for_aarch64_meets_a_torch_for_aarch64(shipped):
+    plan = step.plan(shipped, shipped.select(["fusedopt"], ["3.11"], AARCH64), None)
+    assert list(plan.values()) == [TorchRequest("2.9", "3.11", None, AARCH64)]
 
 
 def test_info_must_report_the_archs_of_the_matrix(shipped):

@@ -1,10 +1,12 @@
 """Checks of the real cu118-torch21 wheel that scripts/test-wheels has just built."""
 
+import tarfile
 from dataclasses import replace
 
 import pytest
 
 from ci import ROOT, FactoryError
+from ci.__main__ import main
 from ci.host import toolchains
 from ci.host.cache import Cache, default_root
 from ci.host.log import Log
@@ -34,8 +36,8 @@ def findings(wheel, first_wheel, sources, tmp_path):
 
 def test_cuobjdump_sees_the_real_archs(findings, first_wheel):
     found = findings(toolkit=replace(first_wheel.distribution.toolkit, archs=(61,), ptx=()))
-    assert "cuobjdump lists is [61, 70, 75, 80, 86, 89, 90] and should be [61]" in found
-    assert "PTX that cuobjdump lists is [61, 90] and should be []" in found
+    assert "cuobjdump lists is [60, 61, 70, 75, 80, 86, 89, 90] and should be [61]" in found
+    assert "PTX that cuobjdump lists is [60, 90] and should be []" in found
 
 
 def test_the_module_shows_the_real_abi(findings, first_wheel):
@@ -46,3 +48,10 @@ def test_the_module_shows_the_real_abi(findings, first_wheel):
 def test_no_path_of_this_machine_is_inside(wheel):
     for name, content in wheels.read(wheel).items():
         assert bytes(default_root().resolve()) not in content, name
+
+
+def test_the_sdist_has_all_that_a_wheel_is_built_from(sources, tmp_path):
+    assert main(["sdist", f"--wheelhouse={tmp_path}"]) == 0
+    with tarfile.open(tmp_path / f"fusedopt-{sources.version}.tar.gz") as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert names == {*sources.files, "PKG-INFO"}

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from ci.__main__ import main
 from ci.host import conda, engine
 from ci.host.cache import Cache, default_root
 from ci.host.images import BuildImages
@@ -11,6 +12,7 @@ from ci.host.log import Log
 from ci.host.workshop import Workshop
 from ci.publish import index
 from ci.trial import sandbox
+from ci.trial.interpreter import Interpreter
 from ci.wheel.build import Builder
 from ci.wheel.sources import Sources
 
@@ -91,7 +93,7 @@ def test_under_another_torch_the_portable_backend_serves(shop, url):
 def test_under_conda_forges_torch_the_portable_backend_serves(shop, url):
     specs = ("pytorch 2.1.* cpu*", "python 3.11.*", "numpy <2", "packaging")
     prefix = conda.environment(shop.cache, shop.log, "conda-torch", *specs)
-    torch = sandbox.InstalledTorch(prefix / "bin/python", sandbox.site_packages(prefix))
+    torch = sandbox.InstalledTorch(Interpreter(prefix), sandbox.site_packages(prefix))
     with sandbox.create(shop, torch, "2.17") as machine:
         machine.install(url, "--no-deps", "fusedopt", CU118)
         assert "built with C++ ABI 0" in reason(machine.info(), LINKED)
@@ -103,3 +105,14 @@ def test_a_second_build_from_an_empty_cache_gives_the_same_bytes(shop, builder):
         for target in builder.matrix.select([CU118], ["3.11"]):
             again = builder.wheel(replace(shop, cache=Cache(empty)), target)
             assert again.read_bytes() == builder.wheel(shop, target).read_bytes(), again.name
+
+
+@pytest.mark.parametrize(
+    "label", ["cu117-torch113-cp39", "cu130-torch29-cp311-aarch64"], ids=["oldest", "aarch64"]
+)
+def test_the_far_corners_of_the_matrix_build_and_step(shipped, tmp_path, label):
+    (target,) = shipped.select_exactly([label])
+    pair = target.distribution
+    choice = [pair.label, f"--python={target.python}", f"--arch={pair.processor.name}"]
+    assert main(["build", *choice, "--image=local", f"--wheelhouse={tmp_path}"]) == 0
+    assert main(["step", *choice, "--strict", f"--wheelhouse={tmp_path}"]) == 0

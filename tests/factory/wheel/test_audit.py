@@ -19,8 +19,8 @@ LINKED = f"{PACKAGE}/_linked.cpython-311-x86_64-linux-gnu.so"
 PORTABLE = f"{PACKAGE}/_portable.cpython-311-x86_64-linux-gnu.so"
 TAGS = ["cp311-cp311-manylinux_2_17_x86_64", "cp311-cp311-manylinux2014_x86_64"]
 CODE = (
-    " ".join(f"k.sm_{arch}.cubin" for arch in (61, 70, 75, 80, 86, 89, 90))
-    + " k.sm_61.ptx k.sm_90.ptx"
+    " ".join(f"k.sm_{arch}.cubin" for arch in (60, 61, 70, 75, 80, 86, 89, 90))
+    + " k.sm_60.ptx k.sm_90.ptx"
 )
 ABI = "_use_cxx11_abi_0"
 
@@ -69,8 +69,8 @@ def good(compile_library, sources):
             "module": f"{PACKAGE}._{binding}",
             "version": sources.version,
             "cuda": "11.8",
-            "archs": ["sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90"],
-            "ptx": ["compute_61", "compute_90"],
+            "archs": ["sm_60", "sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90"],
+            "ptx": ["compute_60", "compute_90"],
             "torch": torch,
             "cxx11_abi": abi,
         }
@@ -112,11 +112,11 @@ def test_a_good_wheel_passes(findings):
     [
         (
             {"code": CODE.replace("k.sm_61.cubin", "")},
-            "cuobjdump lists is [70, 75, 80, 86, 89, 90]",
+            "cuobjdump lists is [60, 70, 75, 80, 86, 89, 90]",
         ),
         ({"code": "none"}, "cuobjdump cannot list its GPU code"),
-        ({"code": f"k.sm_52.cubin {CODE}"}, "cuobjdump lists is [52, 61,"),
-        ({"code": CODE.replace("k.sm_90.ptx", "")}, "the PTX that cuobjdump lists is [61]"),
+        ({"code": f"k.sm_52.cubin {CODE}"}, "cuobjdump lists is [52, 60,"),
+        ({"code": CODE.replace("k.sm_90.ptx", "")}, "the PTX that cuobjdump lists is [60]"),
         ({"needs": "libm.so.6", "version": "GLIBC_2.27"}, "needs GLIBC_2.27, which a system"),
         ({"needs": "libm.so.6", "version": "GLIBC_ABI_DT_RELR"}, "needs GLIBC_ABI_DT_RELR"),
         ({"needs": "libgcc_s.so.1", "version": "GCC_12.0.0"}, "needs GCC_12.0.0"),

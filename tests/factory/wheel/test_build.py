@@ -1,6 +1,7 @@
 """A run's bookkeeping, with cibuildwheel and the audit replaced by stand-ins."""
 
 import tomllib
+from dataclasses import replace
 from types import SimpleNamespace
 from zipfile import BadZipFile
 
@@ -10,7 +11,8 @@ from ci import FactoryError
 from ci.__main__ import main
 from ci.host import engine, images, toolchains
 from ci.host.cache import Cache
-from ci.wheel import audit, build, kernels, project, torch_builds
+from ci.matrix.schema import Home
+from ci.wheel import audit, build, kernels, project, readme, torch_builds
 from ci.wheel.sources import Sources
 
 TWO_PAIRS = ["build", "cu118-torch21", "cu121-torch21", "--python=3.11", "--image=pypa"]
@@ -33,7 +35,7 @@ def factory(tmp_path, monkeypatch, sources):
 
     monkeypatch.setenv("FUSEDOPT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(Sources, "read", lambda root: state.sources)
-    monkeypatch.setattr(engine, "find", lambda *_: engine.Engine("podman"))
+    monkeypatch.setattr(engine, "find", lambda *_, **__: engine.Engine("podman"))
     monkeypatch.setattr(images, "_pull", lambda *_: "image")
     monkeypatch.setattr(torch_builds, "_minors_offered", lambda python: {"2.1"})
     monkeypatch.setattr(toolchains, "cuobjdump", lambda *_: None)
@@ -92,7 +94,7 @@ def test_kernels_depend_on_their_own_sources_and_toolkit(shipped, sources):
     first, second = shipped.toolkits[:2]
     recipe = kernels.recipe(sources, first)
     assert kernels.recipe(edited(sources, "csrc/binding/module.cpp"), first) == recipe
-    assert kernels.recipe(edited(sources, "csrc/core/plan.h"), first) != recipe
+    assert kernels.recipe(edited(sources, "csrc/any_layer/new.h"), first) != recipe
     assert kernels.recipe(edited(sources, "cmake/cuda.cmake"), first) != recipe
     assert kernels.recipe(sources, second) != recipe
 
@@ -103,7 +105,7 @@ def test_a_python_that_torch_lacks_stops_the_run_before_any_build(factory, capsy
     assert factory.built == []
 
 
-@pytest.mark.parametrize(("answers", "status"), [({"3.10": {"2.1"}}, 1), ({}, 0)])
+@pytest.mark.parametrize(("answers", "status"), [({"3.9": {"2.1"}}, 1), ({}, 0)])
 def test_a_python_with_no_torch_at_all_is_told_from_being_offline(
     factory, monkeypatch, answers, status
 ):
@@ -120,6 +122,38 @@ def test_looking_changes_nothing(factory, tmp_path, capsys, flag, line):
     assert factory.run(*TWO_PAIRS, flag) == 0
     assert line in capsys.readouterr().out
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_wheel_for_another_processor_replaces_none_of_this_ones(factory):
+    for arch in ("x86-64", "ARM64"):
+        assert (
+            factory.run("build", "fusedopt", "--python=3.11", "--image=pypa", "--arch", arch) == 0
+        )
+    assert factory.delivered() == {"fusedopt-cp311", "fusedopt-cp311-aarch64"}
+
+
+@pytest.mark.parametrize("python", ["3.9", "3.10", "3.15"])
+def test_each_python_gets_one_pin_of_each_build_tool(python):
+    names = [pin.partition("==")[0] for pin in toolchains.python_tool_pins(python)]
+    assert len(names) == len(set(names))
+    assert {"auditwheel", "build", "pybind11", "scikit-build-core"} <= set(names)
+
+
+def test_the_description_has_no_relative_link(shipped, sources):
+    text = b"[API](docs/api.md#lion) ![Speed](a.svg) [Far](https://example.org/a) [Up](#top)"
+    kept = "[Far](https://example.org/a) [Up](#top)"
+
+    def description(home):
+        own = Sources({**sources.files, "README.md": text})
+        return (
+            readme.with_absolute_links(own, replace(shipped, home=home)).files["README.md"].decode()
+        )
+
+    url, tag = "https://example.org/repo", f"v{sources.version}"
+    assert description(None) == f"API Speed {kept}"
+    assert description(Home(repository=url, site=url)) == (
+        f"[API]({url}/blob/{tag}/docs/api.md#lion) ![Speed]({url}/raw/{tag}/a.svg) {kept}"
+    )
 
 
 def test_a_half_made_cache_entry_is_made_again(tmp_path):

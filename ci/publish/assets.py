@@ -1,0 +1,43 @@
+"""A release's files, whether they lie in a folder or are held by GitHub."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+from packaging.utils import (
+    InvalidSdistFilename,
+    InvalidWheelFilename,
+    parse_sdist_filename,
+    parse_wheel_filename,
+)
+
+from ci import FactoryError
+
+
+@dataclass(frozen=True)
+class Asset:
+    filename: str
+    url: str
+    sha256: str
+    file: Path | None = None  # None if it has to be fetched from `url`
+
+    @classmethod
+    def of_file(cls, file: Path) -> Self:
+        return cls(file.name, quote(file.name), hashlib.sha256(file.read_bytes()).hexdigest(), file)
+
+    @classmethod
+    def of_github(cls, asset: dict[str, Any]) -> Self:
+        algorithm, _, digest = (asset["digest"] or "").partition(":")
+        if algorithm != "sha256":
+            raise FactoryError(f"GitHub gives no SHA-256 for {asset['name']}; upload it again")
+        return cls(asset["name"], asset["browser_download_url"], digest)
+
+    @property
+    def project(self) -> str:
+        parse = parse_wheel_filename if self.filename.endswith(".whl") else parse_sdist_filename
+        try:
+            return parse(self.filename)[0]
+        except (InvalidSdistFilename, InvalidWheelFilename) as error:
+            raise FactoryError(f"cannot publish {self.filename}: {error}") from None

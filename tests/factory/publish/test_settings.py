@@ -1,0 +1,50 @@
+import pytest
+
+from ci import ROOT
+from ci.__main__ import main
+from ci.publish import index
+
+HOME = 'home: {repository: "https://example.org/team/repo", site: "https://team.example.org/repo"}'
+
+
+@pytest.fixture
+def problems(world, shipped, tmp_path, monkeypatch, capsys):
+    """What is wrong after a test has spoilt one setting of a good set."""
+    rows = (ROOT / "matrix.yaml").read_text().partition("\ntoolkits:")[2]
+    world.matrix.write_text(f"{HOME}\ntoolkits:{rows}")
+    for pair in shipped.pairs():
+        (tmp_path / pair.torch.variant / "torch").mkdir(parents=True, exist_ok=True)
+
+    def check():
+        status = main(["preflight", f"--matrix={world.matrix}"])
+        found = capsys.readouterr().err.split("\n- ")[1:]
+        assert status == bool(found)
+        return found
+
+    with index.serve(tmp_path) as url:
+        monkeypatch.setenv("TORCH_INDEX", f"{url}/")
+        yield check
+
+
+def test_good_settings_pass(problems):
+    assert problems() == []
+
+
+def test_every_missing_setting_is_named_at_once(world, problems, monkeypatch):
+    world.github.pages, world.github.facts["private"] = None, True
+    monkeypatch.setenv("TORCH_INDEX", "")
+    monkeypatch.delenv("TWINE_PASSWORD")
+    wanted = ["not public", "turn Pages on", "TORCH_INDEX", "PYPI_TOKEN"]
+    assert all(word in problem for word, problem in zip(wanted, problems(), strict=True))
+
+
+def test_wheels_that_would_not_know_their_site_are_not_built(world, problems):
+    world.matrix.write_text(world.matrix.read_text().replace(HOME, ""))
+    (problem,) = problems()
+    assert f"write `{HOME}`" in problem
+
+
+def test_a_torch_index_that_lacks_a_build(problems, tmp_path):
+    (tmp_path / "cu118/torch").rmdir()
+    (problem,) = problems()
+    assert "offers no torch for cu118" in problem
