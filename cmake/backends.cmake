@@ -1,6 +1,9 @@
 # The Python modules, each with the metadata from which the loader decides whether to import it.
 
 find_package(Python 3.9 REQUIRED COMPONENTS Interpreter Development.Module)
+if(SKBUILD_SOABI)
+  set(Python_SOABI ${SKBUILD_SOABI})  # In a cross build, the target's and not this Python's.
+endif()
 find_package(pybind11 CONFIG REQUIRED)
 
 file(STRINGS pyproject.toml version REGEX "^version = ")
