@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ci import FactoryError
-from ci.matrix.model import Distribution
+from ci.matrix.model import PROJECT, Distribution
 from ci.matrix.selection import Matrix
 
 LOADER_DATA = Path("python/fusedopt/_loader/wheels.json")
@@ -68,19 +68,19 @@ def loader_data(matrix: Matrix) -> str:
 
 def wheel_table(distributions: Iterable[Distribution]) -> Table:
     table = [["Wheel", "torch", "CUDA", "cxx11 ABI", "Python", "Oldest glibc", "Processors"]]
-    rows: dict[str, list[str]] = {}
+    rows: dict[tuple[str, tuple[str, ...]], list[str]] = {}
     for each in distributions:
-        if each.name in rows:
-            rows[each.name][-1] += f", {each.processor.name}"
+        if row := rows.get((each.name, each.pythons)):
+            row[-1] += f", {each.processor.name}"
             continue
         torch, cuda, abi = "any", each.toolkit.cuda, "any"
         if each.torch:
             torch, abi = each.torch.minor, "yes" if each.torch.cxx11_abi else "no"
             cuda = each.torch.cuda + " (default)" * each.torch.is_default
             cuda += f", built with {each.toolkit.cuda}" * (each.toolkit.cuda != each.torch.cuda)
-        pythons = ", ".join(each.pythons)
-        rows[each.name] = [each.name, torch, cuda, abi, pythons, each.glibc, each.processor.name]
-    return [*table, *rows.values()]
+        facts = [torch, cuda, abi, ", ".join(each.pythons), each.glibc, each.processor.name]
+        rows[each.name, each.pythons] = [each.name, *facts]
+    return [*table, *sorted(rows.values(), key=lambda row: row[0] != PROJECT)]
 
 
 def toolkit_table(matrix: Matrix) -> Table:

@@ -38,6 +38,10 @@ def _arch(text: object) -> int:
     return int(match[1] + match[2])
 
 
+def _lower_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
 def _url(text: str) -> str:
     # It goes into commands that users paste, so a shell must find nothing in it.
     if not re.fullmatch(r"https?://[\w.:-]+(/[\w.%~+-]*)*", text, re.ASCII):
@@ -74,7 +78,7 @@ class CrossRow(Row, frozen=True):
 
 
 class ToolkitRow(Row, frozen=True):
-    source: Literal["conda-forge", "debian"]
+    source: Annotated[Literal["conda-forge", "debian"], BeforeValidator(_lower_case)]
     gcc: Gcc
     driver: Annotated[str, AfterValidator(_driver)]
     archs: Annotated[Archs, Field(min_length=1)]

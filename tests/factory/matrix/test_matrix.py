@@ -43,6 +43,7 @@ def labels(targets):
         pytest.param(SMALL.replace("sm_86", "8.6").replace("sm_120", "12.0"), id="dotted"),
         pytest.param(SMALL.replace("sm_61, sm_86", "86, SM61"), id="bare-and-unsorted"),
         pytest.param(SMALL.replace("false", "no").replace("true", "True"), id="booleans"),
+        pytest.param(SMALL.replace("debian", "Debian"), id="case"),
     ],
 )
 def test_spellings_give_the_same_wheels(load, content):
