@@ -8,7 +8,7 @@ set(kernels_compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 set(arithmetic_flags -ffp-contract=off -fno-math-errno)
 
 add_library(fusedopt_kernels STATIC csrc/core/plan.cpp csrc/cpu/dispatch.cpp csrc/cpu/executor.cpp
-                                    csrc/cpu/thread_pool.cpp)
+                                    csrc/cpu/thread_pool.cpp csrc/kernel/rules.cpp)
 target_compile_options(fusedopt_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${arithmetic_flags}>")
 
 function(add_instruction_set name)
@@ -28,6 +28,7 @@ endif()
 target_link_libraries(fusedopt_kernels INTERFACE ${static_cudart} pthread dl rt)
 if(kernels_cuda)
   target_sources(fusedopt_kernels PRIVATE csrc/cuda/device.cpp csrc/cuda/executor.cu
+                                          csrc/cuda/graphs.cpp csrc/cuda/pinned.cpp
                                           csrc/cuda/staging.cpp)
   target_include_directories(fusedopt_kernels SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(fusedopt_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")

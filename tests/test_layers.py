@@ -1,6 +1,11 @@
-"""Kernels are built once per toolkit, which works only while they know no torch or Python."""
+"""Each layer knows only those below it.
 
+Kernels are built once per toolkit, which works only while they know no torch or Python.
+"""
+
+import ast
 import re
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -8,8 +13,11 @@ import pytest
 import fusedopt
 
 ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "python" / "fusedopt"
 KERNEL_FILES = [
-    path for layer in ("core", "kernel", "cpu", "cuda") for path in (ROOT / "csrc" / layer).rglob("*.*")
+    path
+    for layer in ("core", "kernel", "cpu", "cuda")
+    for path in (ROOT / "csrc" / layer).rglob("*.*")
 ]
 FOREIGN = re.compile(r"#\s*include\s*[<\"](Python\.h|(torch|ATen|c10|pybind11|binding)/)")
 
@@ -24,6 +32,35 @@ def test_only_the_linked_reader_includes_torch():
     sources = (ROOT / "csrc").rglob("*.*")
     users = [path.name for path in sources if re.search("<(torch|ATen|c10)/", path.read_text())]
     assert users == ["linked.cpp"]
+
+
+def imports_in(folder):
+    """The modules of the package, outside the folder, that its files import."""
+    found = set()
+    for path in (PACKAGE / folder).rglob("*.py"):
+        home = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                found.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), home)
+                whole = module == "fusedopt"
+                found.update(f"{module}.{name.name}" if whole else module for name in node.names)
+    inside = {name.partition(".")[2] for name in found if name.startswith("fusedopt.")}
+    return {name for name in inside if name.split(".")[0] != folder}
+
+
+@pytest.mark.parametrize(
+    ("folder", "allowed"),
+    [
+        ("_engine", {"_loader"}),
+        ("_distributed", {"_compat", "_engine"}),
+        ("_base", {"_compat", "_distributed", "_engine", "_host"}),
+        ("deepspeed", {"_compat", "_engine", "_loader", "_text"}),
+    ],
+)
+def test_a_layer_uses_only_the_front_doors_of_those_below_it(folder, allowed):
+    assert set() < imports_in(folder) <= allowed
 
 
 def test_the_package_has_the_projects_version():

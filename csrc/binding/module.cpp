@@ -1,4 +1,4 @@
-// The Python module of a backend. fusedopt/_native.py describes it for the type checker.
+// The Python module of a backend. fusedopt/_engine/native.py describes it for the type checker.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -6,17 +6,24 @@
 #include <stdexcept>
 #include <string>
 
-#include "binding/step.h"
+#include "binding/update.h"
 
 namespace py = pybind11;
 
 namespace fusedopt {
 namespace {
 
-// From a fusedopt._hyper.Storage, whose first fields are in this order.
-Storage storage_from(const py::tuple& fields) {
-  const auto flag = [&](size_t position) { return fields[position].cast<bool>(); };
-  return {flag(0), flag(1), flag(2), flag(3), flag(4)};
+// All that Python and the backend have to agree on, by name.
+py::dict describe_interface() {
+  py::dict interface;
+  interface["Settings"] = SettingsFields::kFields;
+  interface["Storage"] = StorageFields::kFields;
+  interface["shared numbers"] = SharedNumbers::kFields;
+  for (const RuleFacts& rule : describe_rules()) {
+    interface[rule.name] =
+        py::make_tuple(rule.numbers, rule.moments, rule.most_moments, rule.layerwise);
+  }
+  return interface;
 }
 
 std::optional<std::string> probe_gpu(int device) {
@@ -31,34 +38,34 @@ std::optional<std::string> probe_gpu(int device) {
 // Several backends can be loaded in one process, so the classes are local to this module.
 void define(py::module_& module) {
   Reader::initialize();
+  module.attr("interface") = describe_interface();
   module.def("cpu_isa", cpu::instruction_set);
+  module.def("best_cpu_isa", cpu::best_instruction_set);
   module.def("probe_gpu", probe_gpu);
+  module.def("types_among", types_among);
+  module.def("lasting_skips", [](int device) { return uintptr_t(cuda::lasting_skips(device)); });
+  module.def("watch_graph", [](int device, uintptr_t stream) {
+    return uintptr_t(cuda::watch_graph(device, reinterpret_cast<void*>(stream)));
+  });
 
   py::class_<Part, std::shared_ptr<Part>>(module, "Part", py::module_local())
       .def_readonly("device", &Part::device)
       .def_readonly("sharding", &Part::sharding)
       .def("__len__", &Part::size)
-      .def("plan", &Part::plan)
+      .def("plan_for_cpu", &Part::plan_for_cpu)
+      .def("plan_for_gpu", &Part::plan_for_gpu)
       .def("start", &Part::start)
       .def("sum_grad_squares", &Part::sum_grad_squares)
       .def("update", &Part::update)
       .def("finish_shards", &Part::finish_shards);
 
-  py::class_<Step>(module, "Step", py::module_local())
-      .def(py::init<>())
-      .def("add_group",
-           [](Step& step, uint32_t group, const py::tuple& storage, uint32_t first_index,
-              const py::list& params, const py::dict& state) {
-             step.add_group(group, storage_from(storage), first_index, params, state);
-           })
-      .def("add_columns",
-           [](Step& step, uint32_t group, const py::tuple& storage, const py::list& indices,
-              const py::dict& columns, int sharding) {
-             step.add_columns(group, storage_from(storage), indices, columns, sharding);
-           })
-      .def_property_readonly("refusals", &Step::refusals)
-      .def_property_readonly("parts", &Step::parts)
-      .def("mark_written", &Step::mark_written);
+  py::class_<Update>(module, "Update", py::module_local())
+      .def(py::init<py::list>())
+      .def("add_params", &Update::add_params)
+      .def("add_columns", &Update::add_columns)
+      .def_property_readonly("refusals", &Update::refusals)
+      .def_property_readonly("parts", &Update::parts)
+      .def("mark_written", &Update::mark_written);
 }
 
 }  // namespace

@@ -14,15 +14,16 @@ void Part::add(const Row& row) {
   group_limit_ = std::max(group_limit_, int64_t{row.group} + 1);
 }
 
-size_t Part::plan(const std::string& rule, const py::sequence& hypers, uintptr_t stream,
-                  int threads) {
-  if (executor_) throw py::value_error("this part has been planned already");
-  for (int64_t group = 0; group < group_limit_; ++group) {
-    work_.groups.push_back(hyper(py::object(hypers[group])));
-  }
-  executor_ = device == kCpu ? cpu::make_executor(rule.c_str(), std::move(work_), threads)
-                             : cuda::make_executor(rule.c_str(), std::move(work_), sharding != 0,
-                                                   device, reinterpret_cast<void*>(stream));
+size_t Part::plan_for_cpu(const std::string& rule, const py::list& rates, py::handle place,
+                          int threads) {
+  executor_ = cpu::make_executor(rule.c_str(), finished_work(rates, place), threads);
+  return executor_->workspace_bytes();
+}
+
+size_t Part::plan_for_gpu(const std::string& rule, const py::list& rates, py::handle place,
+                          uintptr_t stream, bool exclusive) {
+  const cuda::Queue queue{device, reinterpret_cast<void*>(stream), exclusive && !sharding};
+  executor_ = cuda::make_executor(rule.c_str(), finished_work(rates, place), queue);
   return executor_->workspace_bytes();
 }
 
@@ -41,11 +42,14 @@ void Part::sum_grad_squares(py::handle grad_scale, py::handle total) {
 }
 
 void Part::update(py::handle grad_scale, py::handle found_inf, py::handle grad_squares,
-                  py::handle grad_norm, py::handle trust_ratios, py::handle shard_squares) {
-  const Control control{scalar(grad_scale), scalar(found_inf),
+                  py::handle grad_norm, py::handle trust_ratios, py::handle shard_squares,
+                  uintptr_t skips) {
+  const Control control{scalar(grad_scale),
+                        scalar(found_inf),
                         array<double>(grad_squares, DType::kFloat64, 1),
                         array<float>(grad_norm, DType::kFloat32, 1),
-                        array<float>(trust_ratios, DType::kFloat32, index_limit_)};
+                        array<float>(trust_ratios, DType::kFloat32, index_limit_),
+                        reinterpret_cast<Skips*>(skips)};
   auto* const squares = array<Squares<double>>(shard_squares, DType::kFloat64, 2 * index_limit_);
   const py::gil_scoped_release release;
   executor().update(control, squares);
@@ -66,7 +70,7 @@ const TensorView& Part::read(py::handle tensor, int64_t least_count) {
   if (!fault && (view_.device != device || !view_.is_contiguous || view_.count < least_count)) {
     fault = "is not a long enough dense tensor on the parameters' device";
   }
-  if (fault) throw py::value_error(std::string("an argument of the step ") + fault);
+  if (fault) throw py::value_error(std::string("an argument of the update ") + fault);
   return view_;
 }
 
@@ -74,41 +78,44 @@ template <class T>
 T* Part::array(py::handle tensor_or_none, DType dtype, int64_t least_count) {
   if (tensor_or_none.is_none()) return nullptr;
   const TensorView& view = read(tensor_or_none, least_count);
-  if (view.dtype != dtype) throw py::type_error("an argument of the step has the wrong dtype");
+  if (view.dtype != dtype) throw py::type_error("an argument of the update has the wrong dtype");
   return static_cast<T*>(static_cast<void*>(view.data));
 }
 
 Scalar Part::scalar(py::handle number_or_tensor) {
   if (PyFloat_Check(number_or_tensor.ptr()) || PyLong_Check(number_or_tensor.ptr())) {
-    return {number_or_tensor.cast<double>(), nullptr, false};
+    return {Scalar::kValue, {number_or_tensor.cast<double>()}};
   }
   const TensorView& view = read(number_or_tensor, 1);
-  if (size_of(view.dtype) < 4) throw py::type_error("a scalar must be float32 or float64");
-  return {0, view.data, view.dtype == DType::kFloat64};
+  if (view.dtype != DType::kFloat32 && view.dtype != DType::kFloat64) {
+    throw py::type_error("a scalar must be float32 or float64");
+  }
+  Scalar on_device{view.dtype == DType::kFloat64 ? Scalar::kDoubleAddress : Scalar::kFloatAddress,
+                   {}};
+  on_device.address = view.data;
+  return on_device;
 }
 
-// From a fusedopt._hyper.Hyper, whose fields are in this order. Braces evaluate left to right.
-Hyper Part::hyper(py::handle settings) {
-  const auto fields = settings.cast<py::tuple>();
-  size_t position = 0;
-  const auto next = [&]() -> py::handle { return fields[position++]; };
-  const auto real = [&] { return next().cast<double>(); };
-  const auto flag = [&] { return next().cast<bool>(); };
-  return {scalar(next()),
-          scalar(next()),
-          scalar(next()),
-          scalar(next()),
-          real(),
-          real(),
-          real(),
-          real(),
-          real(),
-          next().cast<uint64_t>(),
-          static_cast<Correction>(next().cast<uint8_t>()),
-          flag(),
-          flag(),
-          flag(),
-          flag()};
+Work Part::finished_work(const py::list& rates, py::handle place) {
+  if (executor_) throw py::value_error("this part has been planned already");
+  const auto placed = [&](py::handle number) -> Scalar {
+    if (PyFloat_Check(number.ptr())) return {Scalar::kValue, {PyFloat_AS_DOUBLE(number.ptr())}};
+    if (PyLong_Check(number.ptr())) return scalar(number);
+    const py::object readable = place(number);
+    placed_.append(readable);
+    return scalar(readable);
+  };
+  work_.groups.resize(group_limit_);
+  for (int64_t number = 0; number < group_limit_; ++number) {
+    Group& group = work_.groups[number];
+    const auto settings = fields_of<SettingsFields>(py::object(settings_[number]));
+    const auto numbers = settings.numbers.cast<py::tuple>();
+    if (numbers.size() > kMostNumbers) throw py::value_error("a group has too many numbers");
+    std::transform(numbers.begin(), numbers.end(), group.numbers, placed);
+    group.lr = placed(py::object(rates[number]));
+    group.seed = fields_of<StorageFields>(settings.storage).seed.cast<uint64_t>();
+  }
+  return std::move(work_);
 }
 
 }  // namespace fusedopt

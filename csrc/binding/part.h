@@ -1,28 +1,34 @@
-// The share of a step that one device runs, as Python drives it. The methods follow Executor's.
+// The share of an update that one device runs, as Python drives it. The methods follow Executor's.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "binding/reader.h"
+#include "binding/storage.h"
 #include "core/executor.h"
 
 namespace fusedopt {
 
 class Part {
  public:
-  Part(int device, int sharding) : device(device), sharding(sharding) {}
+  Part(int device, int sharding, pybind11::list settings)
+      : device(device), sharding(sharding), settings_(std::move(settings)) {}
 
-  // Returns the bytes of workspace that start() needs.
-  size_t plan(const std::string& rule, const pybind11::sequence& hypers, uintptr_t stream,
-              int threads);
+  // Each group has a rate. `place` turns a rate or a number that is not a float into one, or into a
+  // tensor on this device. They return the bytes of workspace that start() needs.
+  size_t plan_for_cpu(const std::string& rule, const pybind11::list& rates, pybind11::handle place,
+                      int threads);
+  size_t plan_for_gpu(const std::string& rule, const pybind11::list& rates, pybind11::handle place,
+                      uintptr_t stream, bool exclusive);
   void start(pybind11::handle workspace);
   void sum_grad_squares(pybind11::handle grad_scale, pybind11::handle total);
   void update(pybind11::handle grad_scale, pybind11::handle found_inf,
               pybind11::handle grad_squares, pybind11::handle grad_norm,
-              pybind11::handle trust_ratios, pybind11::handle shard_squares);
+              pybind11::handle trust_ratios, pybind11::handle shard_squares, uintptr_t skips);
   void finish_shards();
 
   void add(const Row& row);
@@ -37,10 +43,12 @@ class Part {
   Executor& executor() const;
   const TensorView& read(pybind11::handle tensor, int64_t least_count);
   Scalar scalar(pybind11::handle number_or_tensor);
-  Hyper hyper(pybind11::handle settings);
+  Work finished_work(const pybind11::list& rates, pybind11::handle place);
   template <class T>
   T* array(pybind11::handle tensor_or_none, DType dtype, int64_t least_count);
 
+  const pybind11::list settings_;
+  pybind11::list placed_;  // The table has only their addresses.
   Work work_;
   size_t size_ = 0;
   int64_t index_limit_ = 0, group_limit_ = 0;

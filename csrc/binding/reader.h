@@ -24,7 +24,7 @@ constexpr Fault kNotStrided = "is sparse or nested";
 constexpr Fault kDevice = "is on neither the CPU nor a CUDA device";
 constexpr Fault kDType = "is not float32, bfloat16, float16, float64 or complex";
 constexpr Fault kLazy = "is a conjugated or negated view";
-constexpr Fault kNoMemory = "has no memory; its storage has been freed";
+constexpr Fault kNoMemory = "has no memory; its storage has been freed or shrunk";
 }  // namespace faults
 
 // What a reader finds. Sizes and strides are in the tensor's own elements, complex or not, and
@@ -43,8 +43,8 @@ struct TensorView {
   std::vector<int64_t> storage;  // For a reader that has to copy them.
 };
 
-// One per step. It keeps the CPU tensors that it has read alive, because their kernels run without
-// the GIL.
+// One per update. It keeps the CPU tensors that it has read alive, because their kernels run
+// without the GIL.
 class Reader {
  public:
   // Call once, after torch has been imported.
@@ -73,7 +73,7 @@ class Reader {
   // Returns false if the parameter has no gradient. Otherwise reads it, and sets `fault`.
   bool read_grad(PyObject* param, TensorView& view, Fault& fault);
 
-  // Notes a tensor that the step is going to write...
+  // Notes a tensor that the update is going to write...
   void will_write(PyObject* tensor);
   // ...and raises those tensors' version counters, so that autograd refuses stale graphs.
   void mark_written();

@@ -1,53 +1,20 @@
 // Checks one parameter with its gradient and state, and describes them as a Row. Every condition
-// that the kernels rely on is tested here, on every step.
+// that the kernels rely on is tested here, on every update.
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "binding/geometry.h"
 #include "binding/reader.h"
+#include "binding/storage.h"
 #include "core/table.h"
 
 namespace fusedopt {
-
-// The tensors of one parameter. Those after kGrad are its state.
-enum Role {
-  kParam,
-  kGrad,
-  kExpAvg,
-  kExpAvgSq,
-  kMaxExpAvgSq,
-  kStep,
-  kRemainder,
-  kMaster,
-  kMirror,
-  kRoleCount
-};
-
-constexpr const char* kRoleNames[kRoleCount] = {"param",      "grad",           "exp_avg",
-                                                "exp_avg_sq", "max_exp_avg_sq", "step",
-                                                "remainder",  "master",         "mirror"};
-
-// A group's options that decide what state there is. fusedopt/_hyper.py says what each means.
-struct Storage {
-  bool amsgrad, master_weights, stochastic_rounding, own_step, mirror;
-
-  bool may_have(Role role) const {
-    if (role == kMaxExpAvgSq) return amsgrad;
-    if (role == kStep) return own_step;
-    if (role == kRemainder || role == kMaster) return master_weights;
-    return role != kMirror || mirror;
-  }
-};
 
 struct Refusal {
   Role role;
   Fault fault;  // Null if the parameter is accepted.
 };
-
-// Borrowed references; null for a tensor that is not there.
-using Tensors = std::array<PyObject*, kRoleCount>;
 
 class RowBuilder {
  public:
@@ -57,7 +24,7 @@ class RowBuilder {
   TensorView& grad() { return grad_; }
 
   // Fills all of `row` but its dims, group and index.
-  Refusal build(const Tensors& tensors, Fault grad_fault, const Storage& storage, Row& row);
+  Refusal build(const ByRole& tensors, Fault grad_fault, const Storage& storage, Row& row);
 
   // After a successful build.
   int device() const { return param_.device; }
@@ -65,11 +32,11 @@ class RowBuilder {
 
  private:
   Fault check_param(PyObject* param);
-  Fault check_like_param(const TensorView& view) const;
+  Fault check_like_param(const TensorView& view, int device) const;
   Fault read_state(PyObject* tensor, void*& data);
-  Refusal read_moments(const Tensors& tensors, Row& row);
-  Refusal read_extra(const Tensors& tensors, const Storage& storage, Row& row);
-  Fault read_step(PyObject* tensor, Row& row);
+  Refusal read_moments(const ByRole& tensors, const Storage& storage, Row& row);
+  Refusal read_extra(const ByRole& tensors, const Storage& storage, Row& row);
+  Fault read_count(PyObject* tensor, Row& row);
 
   Reader& reader_;
   TensorView param_, grad_, state_;

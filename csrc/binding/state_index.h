@@ -10,13 +10,7 @@ namespace fusedopt {
 
 class StateIndex {
  public:
-  PyObject* dict() const { return dict_; }
-
-  void reset(PyObject* dict) {
-    dict_ = dict;
-    position_ = 0;
-    unordered_.clear();
-  }
+  explicit StateIndex(PyObject* dict) : dict_(dict) {}
 
   // State is made in the order of the parameters, so the next entry is nearly always the one.
   // Like search(), this returns a borrowed reference, or null.
@@ -39,7 +33,7 @@ class StateIndex {
   }
 
  private:
-  PyObject* dict_ = nullptr;
+  PyObject* const dict_;
   Py_ssize_t position_ = 0;
   std::unordered_map<PyObject*, PyObject*> unordered_;
 };

@@ -4,12 +4,13 @@
 
 #include <cstddef>
 #include <memory>
+#include <vector>
 
 #include "core/plan.h"
 
 namespace fusedopt {
 
-// Runs one device's share of one step. Constructing it takes every resource that can run out and
+// Runs one device's share of one update. Constructing it takes every resource that can run out and
 // writes no tensor. The calls then come in the order in which they are declared.
 class Executor {
  public:
@@ -19,7 +20,7 @@ class Executor {
   virtual size_t workspace_bytes() const { return 0; }
   virtual void start(void* /*workspace*/) {}
 
-  // Writes the squared norm of the unscaled gradients. Only for a step that clips.
+  // Writes the squared norm of the unscaled gradients. Only for an update that clips.
   virtual void sum_grad_squares(Scalar grad_scale, double* total) = 0;
 
   // Advances the counts and applies the rule. For shards of larger tensors, a layer-wise rule
@@ -30,16 +31,43 @@ class Executor {
   virtual void finish_shards() = 0;
 };
 
+// What a rule in kernel/rules declares.
+struct RuleFacts {
+  const char* name;
+  const char* numbers;  // Their names, in order and with commas between.
+  int moments, most_moments;
+  bool layerwise;
+};
+
+std::vector<RuleFacts> describe_rules();
+
 namespace cpu {
 std::unique_ptr<Executor> make_executor(const char* rule, Work work, int threads);
 const char* instruction_set();
+const char* best_instruction_set();  // Whatever FUSEDOPT_CPU_ISA says.
 }  // namespace cpu
 
 namespace cuda {
-std::unique_ptr<Executor> make_executor(const char* rule, Work work, bool sharded, int device,
-                                        void* stream);
+
+// Where and how kernels are launched.
+struct Queue {
+  int device;
+  void* stream;
+  // Whether a kernel may wait until it has the whole GPU, which is unsafe beside collectives.
+  bool exclusive;
+};
+
+std::unique_ptr<Executor> make_executor(const char* rule, Work work, const Queue& queue);
+
 // Throws std::runtime_error, with CUDA's description, if the kernels cannot run on `device`.
 void probe(int device);
+
+// Zeroed host memory that kernels can write. It is never freed, so that no kernel outlives it.
+Skips* lasting_skips(int device);
+
+// A flag that stays nonzero for as long as the graph that `stream` is capturing can be replayed.
+const volatile uint32_t* watch_graph(int device, void* stream);
+
 }  // namespace cuda
 
 }  // namespace fusedopt

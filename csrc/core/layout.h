@@ -8,28 +8,61 @@
 
 namespace fusedopt {
 
-enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16, kFloat64, kInt16 };
+// The floats come first.
+enum class DType : uint8_t {
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  kFloat64,
+  kInt16,
+  kInt8,
+  kUInt8,
+  kInt64
+};
+
+// As torch spells them.
+constexpr const char* kDTypeNames[] = {"float32", "bfloat16", "float16", "float64",
+                                       "int16",   "int8",     "uint8",   "int64"};
+
+FUSEDOPT_ANYWHERE constexpr bool is_float(DType dtype) { return dtype <= DType::kFloat64; }
 
 FUSEDOPT_ANYWHERE constexpr int size_of(DType dtype) {
-  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+  constexpr uint32_t kSizes = 0x8112'8224;  // A digit for each, from the right.
+  return kSizes >> 4 * int(dtype) & 15;
 }
 
-// Where a weight's value lives. Each has a file in formats/.
-enum class Format : uint8_t { kPlain, kRemainder, kMaster, kMirror };
+// Where a weight's value lives. All but the first have a file in kernel/weights.
+enum class Weights : uint8_t { kPlain, kRemainder, kMaster, kMirror };
+
+// A format's second array: its key in the state, and the dtypes that go together.
+struct ExtraArray {
+  Weights format;
+  const char* key;
+  DType param, extra;
+};
+
+constexpr ExtraArray kExtraArrays[] = {
+    {Weights::kRemainder, "remainder", DType::kBFloat16, DType::kInt16},
+    {Weights::kMaster, "master", DType::kFloat16, DType::kFloat32},
+    {Weights::kMirror, "mirror", DType::kFloat32, DType::kBFloat16},
+    {Weights::kMirror, "mirror", DType::kFloat32, DType::kFloat16},
+};
+
+constexpr int kMostMomentArrays = 3;
 
 struct Layout {
   DType param;
   DType grad;
-  DType state;
-  Format format;
-  DType extra;      // Of the format's second array; equal to `param` if it has none.
+  Weights weights;
+  DType extra;    // Of the weights' second array; equal to `param` if there is none.
+  DType moments;  // It also says which file in kernel/moments reads them.
+  uint8_t moment_count;
   bool stochastic;  // Stores to bf16 round at random.
-  bool amsgrad;
-  bool strided;  // The parameter or the gradient is not laid out like the state.
+  bool strided;     // The parameter or the gradient is not laid out like the state.
 
   // A single float64 array is enough to make the arithmetic float64.
   FUSEDOPT_ANYWHERE constexpr bool needs_double() const {
-    return param == DType::kFloat64 || grad == DType::kFloat64 || state == DType::kFloat64;
+    return param == DType::kFloat64 || grad == DType::kFloat64 || moments == DType::kFloat64;
   }
 
   bool operator==(const Layout& other) const {

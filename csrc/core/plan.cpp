@@ -4,20 +4,19 @@
 #include <stdexcept>
 #include <utility>
 
-#include "kernel/variants.h"
-
 namespace fusedopt {
 
 // Leaves room for several blocks per tile in a CUDA grid.
 constexpr int64_t kMostTiles = int64_t{1} << 28;
 
-Plan::Plan(Work unsorted, int64_t tile_size, uint32_t resident_tiles) : work(std::move(unsorted)) {
+Plan::Plan(Work unsorted, FindVariant variant_of, int64_t tile_size, uint32_t resident_tiles)
+    : work(std::move(unsorted)) {
   const auto is_resident = [&](const Row& row) {
     return resident_tiles > 0 && !row.layout.needs_double() &&
-           row.count <= resident_tiles * tile_size;
+           row.length <= resident_tiles * tile_size;
   };
   const auto kernel_of = [&](const Row& row) {
-    return std::pair(Variants::find(row.layout), is_resident(row));
+    return std::pair(variant_of(row.layout), is_resident(row));
   };
   const auto alike = [&](const Row& a, const Row& b) {
     return (a.layout == b.layout && is_resident(a) == is_resident(b)) ||
@@ -35,9 +34,9 @@ Plan::Plan(Work unsorted, int64_t tile_size, uint32_t resident_tiles) : work(std
   uint32_t tiles = 0;
   for (uint32_t r = 0; r < row_count(); ++r) {
     const Row& row = rows[r];
-    const int64_t row_tiles = (row.count + tile_size - 1) / tile_size;
+    const int64_t row_tiles = (row.length + tile_size - 1) / tile_size;
     if (row_tiles > kMostTiles - tiles) {
-      throw std::length_error("too many elements for one step on one device");
+      throw std::length_error("too many elements for one update on one device");
     }
     if (r == 0 || !alike(rows[r - 1], row)) {
       const auto [variant, resident] = kernel_of(row);

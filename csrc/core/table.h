@@ -1,47 +1,41 @@
-// The plain structs that describe one step to the kernels.
+// The plain structs that describe one update to the kernels.
 #pragma once
 
 #include <cstdint>
 
 #include "core/layout.h"
+#include "core/numbers.h"
 
 namespace fusedopt {
 
-// A number that the host knows, or one that only the device that runs the step can read.
-struct Scalar {
-  double value;
-  const void* address;
-  bool is_double;
+struct Group {
+  Scalar lr;
+  Scalar numbers[kMostNumbers];
+  uint64_t seed;
 
-  FUSEDOPT_ANYWHERE double read() const {
-    if (!address) return value;
-    return is_double ? *static_cast<const double*>(address) : *static_cast<const float*>(address);
+  FUSEDOPT_ANYWHERE SharedNumbers shared() const { return read_numbers<SharedNumbers>(numbers); }
+
+  template <class Rule>
+  FUSEDOPT_ANYWHERE typename Rule::Numbers own() const {
+    static_assert(kCountOf<SharedNumbers> + kCountOf<typename Rule::Numbers> <= kMostNumbers);
+    return read_numbers<typename Rule::Numbers>(numbers + kCountOf<SharedNumbers>);
   }
 };
 
-enum class Correction : uint8_t {
-  kNone,
-  kMoments,   // Adam's bias correction.
-  kStepSize,  // DeepSpeed's LAMB leaves the moments biased and scales the learning rate.
+// Updates that were skipped for their norm. It is in host memory, so reading it waits for nothing.
+struct Skips {
+  uint64_t total, in_a_row;
 };
 
-// One parameter group's settings. fusedopt/_hyper.py says what each means.
-struct Hyper {
-  Scalar lr, beta1, beta2;
-  Scalar step;  // For rows that have no count of their own.
-  double eps, weight_decay, max_grad_norm, min_ratio, max_ratio;
-  uint64_t seed;
-  Correction correction;
-  bool decoupled, maximize, grad_averaging, eps_inside_sqrt;
-};
-
-// What applies to the step as a whole. Addresses are on the device that runs it, and may be null.
+// What applies to the update as a whole. The device that runs it can reach the addresses, which may
+// be null.
 struct Control {
   Scalar grad_scale;           // Gradients are divided by it.
-  Scalar found_inf;            // Anything but zero skips the step.
-  const double* grad_squares;  // The squared norm of all gradients, if the step clips.
+  Scalar found_inf;            // Anything but zero skips the update.
+  const double* grad_squares;  // The squared norm of all gradients, if the update clips.
   float* grad_norm;            // Receives its root.
   float* trust_ratios;         // Receives a layer-wise rule's ratios, by Row::index.
+  Skips* skips;
 };
 
 // One dimension of a strided array. A list runs from the innermost outwards and ends with size 0.
@@ -53,13 +47,11 @@ struct Dim {
 struct alignas(16) Row {
   void* param;
   void* grad;
-  void* exp_avg;
-  void* exp_avg_sq;
-  int64_t count;
+  void* extra;  // The second array of its weights' format.
+  void* moments[kMostMomentArrays];
+  int64_t length;
   Layout layout;
-  void* extra;  // The storage format's second array.
-  void* max_exp_avg_sq;
-  float* step;
+  float* count;                    // Of its updates so far. Null takes the group's.
   uint32_t param_dims, grad_dims;  // Offsets into Table::dims; 0 for an array like the state.
   uint32_t group;
   uint32_t index;  // Among all of the optimizer's parameters.
@@ -68,8 +60,13 @@ struct alignas(16) Row {
 struct Table {
   const Row* rows;
   const uint32_t* first_tiles;  // Per row, and then the number of tiles.
-  const Hyper* groups;
+  const Group* groups;
   const Dim* dims;
+};
+
+// Room for one row's coefficients (kernel/coefficients.h), of any rule and in either precision.
+struct alignas(16) AnyCoefficients {
+  char bytes[128];
 };
 
 // Sums of squares over some elements of one parameter, for a layer-wise rule.

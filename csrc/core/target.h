@@ -7,13 +7,15 @@
 #define FUSEDOPT_INLINE __device__ __forceinline__
 #define FUSEDOPT_ANYWHERE __host__ __device__ __forceinline__
 #define FUSEDOPT_OUT_OF_LINE __device__ __noinline__
+#define FUSEDOPT_LAMBDA
 #define FUSEDOPT_UNROLL _Pragma("unroll")
 #define FUSEDOPT_NO_UNROLL _Pragma("unroll 1")
 #else
 #define FUSEDOPT_INLINE inline __attribute__((always_inline))
 #define FUSEDOPT_ANYWHERE FUSEDOPT_INLINE
 #define FUSEDOPT_OUT_OF_LINE __attribute__((noinline))
-#define FUSEDOPT_UNROLL
+#define FUSEDOPT_LAMBDA __attribute__((always_inline))
+#define FUSEDOPT_UNROLL _Pragma("GCC unroll 16")
 #define FUSEDOPT_NO_UNROLL
 #endif
 

@@ -14,7 +14,8 @@ struct InstructionSet {
   const Kernels* kernels;  // Null if this CPU cannot run them.
 };
 
-InstructionSet choose() {
+// The best that this CPU has, from `cap` downwards.
+InstructionSet choose(const char* cap) {
 #ifdef __x86_64__
   // These also ask whether the operating system saves the registers.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
@@ -29,7 +30,6 @@ InstructionSet choose() {
   const InstructionSet best_first[] = {
       {"avx512", nullptr}, {"avx2", nullptr}, {"baseline", &on_baseline_kernels}};
 #endif
-  const char* cap = std::getenv("FUSEDOPT_CPU_ISA");
   bool allowed = !cap || !*cap;
   for (const InstructionSet& set : best_first) {
     allowed = allowed || std::strcmp(cap, set.name) == 0;
@@ -39,7 +39,7 @@ InstructionSet choose() {
 }
 
 const InstructionSet& chosen() {
-  static const InstructionSet set = choose();
+  static const InstructionSet set = choose(std::getenv("FUSEDOPT_CPU_ISA"));
   return set;
 }
 
@@ -47,5 +47,6 @@ const InstructionSet& chosen() {
 
 const Kernels& best_kernels() { return *chosen().kernels; }
 const char* instruction_set() { return chosen().name; }
+const char* best_instruction_set() { return choose(nullptr).name; }
 
 }  // namespace fusedopt::cpu

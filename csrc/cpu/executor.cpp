@@ -1,4 +1,4 @@
-// Runs a step on the CPU. Sums are taken per tile and added in tile order, so results do not
+// Runs an update on the CPU. Sums are taken per tile and added in tile order, so results do not
 // depend on the number of threads.
 #include "core/executor.h"
 
@@ -18,15 +18,16 @@ constexpr int64_t kElementsWorthAThread = 4 * kTileSize;
 class CpuExecutor final : public Executor {
  public:
   CpuExecutor(const char* rule, Work work, int threads)
-      : plan_(std::move(work), kTileSize, 0),
+      : rule_(best_kernels().for_rule(rule)),
+        plan_(std::move(work), rule_.variant_of, kTileSize, 0),
         table_(plan_.table()),
         coefficients_(plan_.row_count()),
         tile_squares_(plan_.tile_count()) {
     for (const Batch& batch : plan_.batches) {
-      kernels_.insert(kernels_.end(), batch.row_count, best_kernels().find(rule, batch.variant));
+      kernels_.insert(kernels_.end(), batch.row_count, rule_.for_variant(batch.variant));
     }
     int64_t elements = 0;
-    for (const Row& row : plan_.work.rows) elements += row.count;
+    for (const Row& row : plan_.work.rows) elements += row.length;
     threads_ = static_cast<int>(std::min<int64_t>(threads, elements / kElementsWorthAThread));
   }
 
@@ -42,7 +43,7 @@ class CpuExecutor final : public Executor {
   void update(const Control& control, Squares<double>* shard_squares) override {
     bool skip = true;
     for (uint32_t r = 0; r < plan_.row_count(); ++r) {
-      skip = prepare_row(table_, r, control, coefficients_[r]);
+      skip = rule_.prepare_row(table_, r, control, coefficients_[r]);
     }
     if (skip) return;
     if (kernels_[0].update) {
@@ -70,7 +71,7 @@ class CpuExecutor final : public Executor {
     for (uint32_t r = 0; r < plan_.row_count(); ++r) {
       const Row& row = table_.rows[r];
       const Squares<double> squares = shard_squares_ ? shard_squares_[row.index] : sum_row(r);
-      kernels_[r].settle(table_, row, coefficients_[r], squares, trust_ratios_);
+      kernels_[r].settle(row, coefficients_[r], squares, trust_ratios_);
     }
     for_each_tile([&](uint32_t r, uint32_t, const Tile& tile) { kernels_[r].apply(tile); });
   }
@@ -98,12 +99,13 @@ class CpuExecutor final : public Executor {
         while (firsts[r + 1] <= t) ++r;
         const Row& row = table_.rows[r];
         const int64_t first = (t - firsts[r]) * kTileSize;
-        const int64_t last = std::min(first + kTileSize, row.count);
+        const int64_t last = std::min(first + kTileSize, row.length);
         visit(r, t, Tile{row, table_.dims, coefficients_[r], first, last});
       }
     });
   }
 
+  const RuleKernels rule_;
   const Plan plan_;
   const Table table_;
   std::vector<AnyCoefficients> coefficients_;

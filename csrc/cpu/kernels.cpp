@@ -3,30 +3,25 @@
 #include "cpu/simd/window.h"
 #include "kernel/passes.h"
 #include "kernel/rules.h"
-#include "kernel/variants.h"
 
 namespace fusedopt::cpu {
 namespace {
-
-#define FUSEDOPT_INLINE_LAMBDA __attribute__((always_inline))
 
 template <class Visitor>
 FUSEDOPT_INLINE void for_each_window(const Tile& tile, Visitor visit) {
   const int64_t end = tile.end;
   int64_t first = tile.begin;
-  for (; first + kLanes <= end; first += kLanes) visit(Window<true>{first});
+  for (; first + kLanes <= end; first += kLanes) visit(Window<true>{first, kLanes});
   if (first < end) visit(Window<false>{first, int(end - first)});
 }
 
-template <class Variant, class Visitor>
-FUSEDOPT_INLINE void for_each_elements(const Tile& tile, Visitor visit) {
+// Calls visit(operands, span) along the tile.
+template <class Rule, class Variant, class Visitor>
+FUSEDOPT_INLINE void for_each_span(const Tile& tile, Visitor visit) {
   // Copies, which the compiler knows that no store can change, stay in registers.
-  const Row row = tile.row;
-  const Dim* const dims = tile.dims;
-  const auto c = tile.coefficients.as<typename Variant::Real>();
-  for_each_window(tile, [&](auto window) FUSEDOPT_INLINE_LAMBDA {
-    visit(Elements<Variant, decltype(window)>(row, dims, c, window));
-  });
+  const auto c = coefficients_in<Rule, typename Variant::Real>(tile.coefficients);
+  const Operands<Rule, Variant> row(tile.row, tile.dims, c);
+  for_each_window(tile, [&](auto window) FUSEDOPT_LAMBDA { visit(row, window); });
 }
 
 // A float that has grown far beyond its addends rounds their low bits away, and does so with a
@@ -59,42 +54,41 @@ class SumOfSquares {
 
 template <class Rule, class Variant>
 void update(const Tile& tile) {
-  for_each_elements<Variant>(tile,
-                             [](const auto& at) FUSEDOPT_INLINE_LAMBDA { update_pass<Rule>(at); });
+  for_each_span<Rule, Variant>(
+      tile, [](const auto& row, auto span) FUSEDOPT_LAMBDA { update_pass(row, span); });
 }
 
 template <class Rule, class Variant>
 Squares<double> measure(const Tile& tile) {
   SumOfSquares<typename Variant::Real> weight, direction;
-  for_each_elements<Variant>(tile, [&](const auto& at) FUSEDOPT_INLINE_LAMBDA {
-    const auto measured = measure_pass<Rule>(at);
-    weight.add(measured.weights);
-    direction.add(measured.direction);
+  for_each_span<Rule, Variant>(tile, [&](const auto& row, auto span) FUSEDOPT_LAMBDA {
+    for (int i = 0; i < span.kWindows; ++i) {
+      const auto measured = measure_pass(row, span[i]);
+      weight.add(measured.weights);
+      direction.add(measured.direction);
+    }
   });
   return {weight.total(), direction.total()};
 }
 
 template <class Rule, class Real>
-void settle(const Table& table, const Row& row, AnyCoefficients& coefficients,
-            Squares<double> squares, float* trust_ratios) {
-  Real& lr = coefficients.as<Real>().lr;
-  lr = layer_rate<Rule>(table, row, lr, squares, trust_ratios);
+void settle(const Row& row, AnyCoefficients& room, Squares<double> squares, float* trust_ratios) {
+  auto& c = coefficients_in<Rule, Real>(room);
+  c.lr = layer_rate(c, row.index, squares, trust_ratios);
 }
 
 template <class Rule, class Variant>
 void apply(const Tile& tile) {
-  for_each_elements<Variant>(tile,
-                             [](const auto& at) FUSEDOPT_INLINE_LAMBDA { apply_pass<Rule>(at); });
+  for_each_span<Rule, Variant>(
+      tile, [](const auto& row, auto span) FUSEDOPT_LAMBDA { apply_pass(row, span); });
 }
 
 template <class Real>
 double grad_squares_in(const Tile& tile, Real inverse_scale) {
   const Array grad = grad_of(tile.row, tile.row.layout, tile.dims);
   SumOfSquares<Real> sum;
-  for_each_window(tile, [&](auto window) FUSEDOPT_INLINE_LAMBDA {
-    prefetch(window, grad);
-    sum.add(unscaled(window, grad, inverse_scale));
-  });
+  for_each_window(
+      tile, [&](auto window) FUSEDOPT_LAMBDA { sum.add(unscaled(window, grad, inverse_scale)); });
   return sum.total();
 }
 
@@ -103,19 +97,26 @@ double grad_squares(const Tile& tile, double inverse_scale) {
                                         : grad_squares_in(tile, float(inverse_scale));
 }
 
-BatchKernels find(const char* rule_name, uint8_t variant_position) {
+template <class Rule>
+BatchKernels for_variant(uint8_t position) {
   BatchKernels found{};
-  Rules::visit(rule_name, [&](auto rule) {
+  Rule::Variants::visit(position, [&](auto variant) {
+    using Variant = decltype(variant);
+    if constexpr (Rule::kLayerwise) {
+      found = {nullptr, measure<Rule, Variant>, settle<Rule, typename Variant::Real>,
+               apply<Rule, Variant>};
+    } else {
+      found.update = update<Rule, Variant>;
+    }
+  });
+  return found;
+}
+
+RuleKernels for_rule(const char* name) {
+  RuleKernels found{};
+  Rules::visit(name, [&](auto rule) {
     using Rule = decltype(rule);
-    Variants::visit(variant_position, [&](auto variant) {
-      using Variant = VariantFor<Rule, decltype(variant)>;
-      if constexpr (Rule::kLayerwise) {
-        found = {nullptr, measure<Rule, Variant>, settle<Rule, typename Variant::Real>,
-                 apply<Rule, Variant>};
-      } else {
-        found.update = update<Rule, Variant>;
-      }
-    });
+    found = {Rule::Variants::template find<Rule>, for_variant<Rule>, prepare_row<Rule>};
   });
   return found;
 }
@@ -125,6 +126,6 @@ BatchKernels find(const char* rule_name, uint8_t variant_position) {
 #define FUSEDOPT_PASTE(a, b) a##b
 #define FUSEDOPT_KERNELS_OF(target) FUSEDOPT_PASTE(target, _kernels)
 
-const Kernels FUSEDOPT_KERNELS_OF(FUSEDOPT_TARGET) = {find, grad_squares};
+const Kernels FUSEDOPT_KERNELS_OF(FUSEDOPT_TARGET) = {for_rule, grad_squares};
 
 }  // namespace fusedopt::cpu

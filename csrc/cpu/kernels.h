@@ -3,8 +3,7 @@
 
 #include <cstdint>
 
-#include "core/table.h"
-#include "kernel/coefficients.h"
+#include "core/plan.h"
 
 namespace fusedopt::cpu {
 
@@ -20,12 +19,18 @@ struct Tile {
 struct BatchKernels {
   void (*update)(const Tile&);
   Squares<double> (*measure)(const Tile&);
-  void (*settle)(const Table&, const Row&, AnyCoefficients&, Squares<double>, float* trust_ratios);
+  void (*settle)(const Row&, AnyCoefficients&, Squares<double>, float* trust_ratios);
   void (*apply)(const Tile&);
 };
 
+struct RuleKernels {
+  Plan::FindVariant variant_of;
+  BatchKernels (*for_variant)(uint8_t position);
+  bool (*prepare_row)(const Table&, uint32_t row, const Control&, AnyCoefficients&);
+};
+
 struct Kernels {
-  BatchKernels (*find)(const char* rule, uint8_t variant);
+  RuleKernels (*for_rule)(const char* name);
   double (*grad_squares)(const Tile&, double inverse_scale);
 };
 

@@ -5,12 +5,15 @@
 #include "core/executor.h"
 
 namespace fusedopt::cuda {
+namespace {
 
-void probe(int) { throw std::runtime_error("this backend was built without CUDA"); }
+[[noreturn]] void refuse() { throw std::runtime_error("this backend was built without CUDA"); }
 
-std::unique_ptr<Executor> make_executor(const char*, Work, bool, int device, void*) {
-  probe(device);
-  return nullptr;
-}
+}  // namespace
+
+std::unique_ptr<Executor> make_executor(const char*, Work, const Queue&) { refuse(); }
+void probe(int) { refuse(); }
+Skips* lasting_skips(int) { refuse(); }
+const volatile uint32_t* watch_graph(int, void*) { refuse(); }
 
 }  // namespace fusedopt::cuda

@@ -1,11 +1,13 @@
-// Runs a step on one GPU: upload, [gradient norm], prepare, and then each batch's kernels. Nothing
-// here waits for the device, and the number of launches does not depend on the number of tensors.
+// Runs an update on one GPU: upload, [gradient norm], prepare, and then each batch's kernels.
+// Nothing here waits for the device, and the number of launches does not depend on the number of
+// tensors.
 #include <algorithm>
 #include <map>
 #include <mutex>
 #include <utility>
 
 #include "core/executor.h"
+#include "cuda/graphs.h"
 #include "cuda/kernels/elementwise.cuh"
 #include "cuda/kernels/grad_norm.cuh"
 #include "cuda/kernels/prepare.cuh"
@@ -14,7 +16,6 @@
 #include "cuda/kernels/upload.cuh"
 #include "cuda/workspace_layout.h"
 #include "kernel/rules.h"
-#include "kernel/variants.h"
 
 namespace fusedopt::cuda {
 namespace {
@@ -40,23 +41,17 @@ const Gpu& describe(int device) {
                           kernel.ptxVersion >= 90};
 }
 
-bool is_capturing(cudaStream_t stream) {
-  cudaStreamCaptureStatus status;
-  check(cudaStreamIsCapturing(stream, &status));
-  return status != cudaStreamCaptureStatusNone;
-}
-
 template <class Rule>
 class GpuExecutor final : public Executor {
  public:
-  GpuExecutor(Work work, bool sharded, int device, cudaStream_t stream)
-      : device_(device),
-        gpu_(describe(device)),
-        capturing_(is_capturing(stream)),
+  GpuExecutor(Work work, const Queue& queue)
+      : device_(queue.device),
+        gpu_(describe(device_)),
+        capturing_(is_capturing(static_cast<cudaStream_t>(queue.stream))),
         // Graphs have no gaps to hide, and most drivers cannot capture an overlapped launch.
-        launch_{stream, gpu_.can_overlap && !capturing_},
-        plan_(std::move(work), kTileSize,
-              Rule::kLayerwise && !sharded ? resident_capacity(gpu_.limits) : 0),
+        launch_{static_cast<cudaStream_t>(queue.stream), gpu_.can_overlap && !capturing_},
+        plan_(std::move(work), Rule::Variants::template find<Rule>, kTileSize,
+              Rule::kLayerwise && queue.exclusive ? resident_capacity<Rule>(gpu_.limits) : 0),
         layout_(plan_, Rule::kLayerwise, gpu_.norm_blocks),
         staging_(layout_.uploaded()) {
     layout_.stage(plan_, staging_.data());
@@ -84,8 +79,8 @@ class GpuExecutor final : public Executor {
     const DeviceGuard guard(device_);
     trust_ratios_ = control.trust_ratios;
     shard_squares_ = shard_squares;
-    launch_(prepare_kernel, blocks_for(plan_.row_count(), kRowThreads), kRowThreads, workspace_,
-            plan_.row_count(), control);
+    launch_(prepare_kernel<Rule>, blocks_for(plan_.row_count(), kRowThreads), kRowThreads,
+            workspace_, plan_.row_count(), control);
     for_each_batch([&](auto variant, const Batch& batch) { run<decltype(variant)>(batch); });
   }
 
@@ -102,7 +97,7 @@ class GpuExecutor final : public Executor {
     if constexpr (!Rule::kLayerwise) {
       launch_elementwise<Rule, Variant>(launch_, workspace_, batch);
     } else {
-      if constexpr (std::is_same_v<typename Variant::Real, float>) {
+      if constexpr (Variant::kDense) {
         if (batch.resident && launch_resident<Rule, Variant>(launch_, gpu_.limits, workspace_,
                                                              batch, trust_ratios_)) {
           return;
@@ -121,8 +116,7 @@ class GpuExecutor final : public Executor {
   template <class Visitor>
   void for_each_batch(Visitor visit) const {
     for (const Batch& batch : plan_.batches) {
-      Variants::visit(batch.variant,
-                      [&](auto variant) { visit(VariantFor<Rule, decltype(variant)>{}, batch); });
+      Rule::Variants::visit(batch.variant, [&](auto variant) { visit(variant, batch); });
     }
   }
 
@@ -140,13 +134,11 @@ class GpuExecutor final : public Executor {
 
 }  // namespace
 
-std::unique_ptr<Executor> make_executor(const char* rule_name, Work work, bool sharded, int device,
-                                        void* stream) {
-  const DeviceGuard guard(device);
+std::unique_ptr<Executor> make_executor(const char* rule_name, Work work, const Queue& queue) {
+  const DeviceGuard guard(queue.device);
   std::unique_ptr<Executor> executor;
   Rules::visit(rule_name, [&](auto rule) {
-    executor = std::make_unique<GpuExecutor<decltype(rule)>>(std::move(work), sharded, device,
-                                                             static_cast<cudaStream_t>(stream));
+    executor = std::make_unique<GpuExecutor<decltype(rule)>>(std::move(work), queue);
   });
   return executor;
 }

@@ -58,6 +58,35 @@ struct Pack {
 
 using Bits = Pack<uint32_t>;
 
+// Elements side by side, as in memory. Narrow ones leave the last words unused.
+struct Raw {
+  uint32_t words[kLanes];
+};
+
+template <class T>
+FUSEDOPT_INLINE Bits widen(Raw raw) {
+  constexpr int kPerWord = 4 / sizeof(T);
+  return Bits::of([&](int i) {
+    const uint32_t word = raw.words[i / kPerWord];
+    if constexpr (kPerWord == 4) return __byte_perm(word, 0, 0x4440 + i % 4);
+    return uint32_t(T(word >> i % kPerWord * 16));
+  });
+}
+
+template <class T>
+FUSEDOPT_INLINE Raw narrow(Bits bits) {
+  const auto halves = [](uint32_t low, uint32_t high) { return __byte_perm(low, high, 0x5410); };
+  const auto bytes = [&](int i) { return __byte_perm(bits[i], bits[i + 1], 0x0040); };
+  Raw raw{};
+#pragma unroll
+  for (int i = 0; i < kLanes * int(sizeof(T)) / 4; ++i) {
+    if constexpr (sizeof(T) == 4) raw.words[i] = bits[i];
+    if constexpr (sizeof(T) == 2) raw.words[i] = halves(bits[2 * i], bits[2 * i + 1]);
+    if constexpr (sizeof(T) == 1) raw.words[i] = halves(bytes(4 * i), bytes(4 * i + 2));
+  }
+  return raw;
+}
+
 template <class T>
 FUSEDOPT_INLINE Pack<T> select(Pack<bool> mask, Pack<T> if_true, Pack<T> if_false) {
   return Pack<T>::of([&](int i) { return mask[i] ? if_true[i] : if_false[i]; });

@@ -6,7 +6,8 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/device.h"
+#include "cuda/graphs.h"
+#include "cuda/pinned.h"
 
 namespace fusedopt::cuda {
 
@@ -26,19 +27,8 @@ struct StagingSlot {
 
 namespace {
 
-// Pinning is not allowed during a capture unless the thread declares it harmless.
-char* allocate_pinned(size_t bytes) {
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  check(cudaThreadExchangeStreamCaptureMode(&mode));
-  void* memory;
-  const cudaError_t status = cudaHostAlloc(&memory, bytes, cudaHostAllocPortable);
-  check(cudaThreadExchangeStreamCaptureMode(&mode));
-  check(status);
-  return static_cast<char*>(memory);
-}
-
-// Holds as many buffers as there have ever been steps in flight, which CUDA's launch queue bounds.
-// They are never unpinned: that would synchronize the device.
+// Holds as many buffers as there have ever been updates in flight, which CUDA's launch queue
+// bounds.
 class Pool {
  public:
   StagingSlot* take(size_t bytes) {
@@ -46,7 +36,7 @@ class Pool {
     while (size < bytes + StagingSlot::kFlagBytes) size *= 2;
     if (StagingSlot* slot = take_read(size)) return slot;
 
-    // Pinning takes far longer than a step, so small buffers come several at a time.
+    // Pinning takes far longer than an update, so small buffers come several at a time.
     const size_t slots = std::max<size_t>(1, kSlabBytes / size);
     char* slab = allocate_pinned(slots * size);
     for (size_t i = 1; i < slots; ++i) give_back_unused(new StagingSlot{slab + i * size, size});
@@ -106,20 +96,8 @@ void StagingBuffer::leave_to_kernel() { uploaded_ = true; }
 
 void StagingBuffer::leave_to_graph(cudaStream_t capturing_stream) {
   captured_ = true;
-  cudaStreamCaptureStatus status;
-  cudaGraph_t graph;
-#if CUDART_VERSION >= 12000
-  const cudaError_t found = cudaStreamGetCaptureInfo(capturing_stream, &status, nullptr, &graph);
-#else
-  const cudaError_t found = cudaStreamGetCaptureInfo_v2(capturing_stream, &status, nullptr, &graph);
-#endif
-  // A driver older than 465 cannot say when a graph dies. The buffer is then never reused.
-  if (found == cudaErrorCallRequiresNewerDriver) return;
-  check(found);
   const auto release = [](void* slot) { pool().give_back_unused(static_cast<StagingSlot*>(slot)); };
-  cudaUserObject_t owner;
-  check(cudaUserObjectCreate(&owner, slot_, release, 1, cudaUserObjectNoDestructorSync));
-  check(cudaGraphRetainUserObject(graph, owner, 1, cudaGraphUserObjectMove));
+  when_graph_ends(capturing_stream, release, slot_);
 }
 
 }  // namespace fusedopt::cuda

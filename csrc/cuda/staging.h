@@ -1,4 +1,4 @@
-// Pinned host buffers from which the GPU fetches each step's table.
+// Pinned host buffers from which the GPU fetches each update's table.
 //
 // The host runs ahead of the GPU, so a buffer must stay unchanged until it has been read. The
 // upload kernel says so by clearing flags in the buffer itself, which takes no event and no CUDA

@@ -6,7 +6,7 @@
 #include "core/plan.h"
 #include "cuda/window.cuh"
 #include "cuda/workspace.h"
-#include "kernel/elements.h"
+#include "kernel/operands.h"
 
 namespace fusedopt::cuda {
 
@@ -19,10 +19,10 @@ constexpr int kSummingRun = 4;
 constexpr int kTileThreads = kTileSize / kLanes;
 
 // Blocks per multiprocessor that a kernel must fit: 64 registers a thread, or 128 for the variants
-// that carry every dtype.
+// that carry strides and float64.
 template <class Variant>
 FUSEDOPT_ANYWHERE constexpr int min_blocks(int threads) {
-  return (Variant::kFixed ? 1024 : 512) / threads;
+  return (Variant::kDense ? 1024 : 512) / threads;
 }
 
 struct Place {
@@ -55,26 +55,27 @@ FUSEDOPT_INLINE bool all_aligned(Pointer... pointer) {
   return (reinterpret_cast<uintptr_t>(pointer) | ...) % kVectorBytes == 0;
 }
 
-// Calls visit(Elements) for this thread's share of the span that starts at element `first`.
-template <class Variant, class Shape, class Visitor>
-FUSEDOPT_INLINE void visit_elements(const Row& row, const Dim* dims,
-                                    const Coefficients<typename Variant::Real>& c, int64_t first,
-                                    Visitor visit) {
-  const int count = int(min(row.count - first, int64_t{Shape::kSpan}));
-  if constexpr (Variant::kFixed) {
+// Calls visit(operands, window) for this thread's share of the elements from `first` on.
+template <class Variant, class Shape, class Rule, class Visitor>
+FUSEDOPT_INLINE void visit_window(const Row& row, const Dim* dims,
+                                  const Coefficients<Rule, typename Variant::Real>& c,
+                                  int64_t first, Visitor visit) {
+  const int count = int(min(row.length - first, int64_t{Shape::kSpan}));
+  const Operands<Rule, Variant> operands(row, dims, c);
+  if constexpr (Variant::kDense) {
     if (count == Shape::kSpan &&
-        all_aligned(row.param, row.grad, row.exp_avg, row.exp_avg_sq, row.extra)) {
-      return visit(Elements<Variant, Window<Shape, true>>(row, dims, c, {first, count}));
+        all_aligned(row.param, row.grad, row.extra, row.moments[0], row.moments[1])) {
+      return visit(operands, Window<Shape, true>{first, count});
     }
   }
-  visit(Elements<Variant, Window<Shape, false>>(row, dims, c, {first, count}));
+  visit(operands, Window<Shape, false>{first, count});
 }
 
-template <class Variant, class Shape, class Visitor>
-FUSEDOPT_INLINE void visit_elements(const Workspace& workspace, Place place, Visitor visit) {
-  const auto c = workspace.coefficients[place.row].as<typename Variant::Real>();
-  visit_elements<Variant, Shape>(workspace.table.rows[place.row], workspace.table.dims, c,
-                                 place.first, visit);
+template <class Rule, class Variant, class Shape, class Visitor>
+FUSEDOPT_INLINE void visit_window(const Workspace& workspace, Place place, Visitor visit) {
+  const auto c = coefficients_in<Rule, typename Variant::Real>(workspace.coefficients[place.row]);
+  visit_window<Variant, Shape>(workspace.table.rows[place.row], workspace.table.dims, c,
+                               place.first, visit);
 }
 
 }  // namespace fusedopt::cuda

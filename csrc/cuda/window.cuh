@@ -22,71 +22,82 @@ struct Shape {
 
 // A whole window lies inside its row, in aligned arrays, and is straight-line vector code. The
 // other kind decides run by run. Both give a lane the same element, so sums do not depend on where
-// an allocator put a tensor.
+// an allocator put a tensor. A thread's span is its one window.
 template <class Shape, bool kWhole>
 struct Window {
-  static constexpr int kThreads = Shape::kThreads, kRun = Shape::kRun;
+  static constexpr int kThreads = Shape::kThreads, kRun = Shape::kRun, kWindows = 1;
 
   int64_t first;
   int count;  // How many of the block's elements exist.
 
+  FUSEDOPT_INLINE Window operator[](int) const { return *this; }
+
   FUSEDOPT_INLINE int64_t index(int lane) const { return first + offset(lane); }
   FUSEDOPT_INLINE bool has(int lane) const { return kWhole || offset(lane) < count; }
 
-  FUSEDOPT_INLINE Pack<uint32_t> low_indices() const {
-    return Pack<uint32_t>::of([&](int lane) { return index(lane); });
+  FUSEDOPT_INLINE Bits low_indices() const {
+    return Bits::of([&](int lane) { return index(lane); });
   }
 
   template <class T>
-  FUSEDOPT_INLINE Pack<T> load(const T* array) const {
-    Pack<T> pack;
+  FUSEDOPT_INLINE auto load(const T* array) const {
+    Travelling<T> raw{};
 #pragma unroll
     for (int lane = 0; lane < kLanes; lane += kWidth<T>) {
       const T* source = address(array, lane);
+      Vector<T> vector;
       if (is_vector(source, lane)) {
-        const Vector<T> vector = __ldca(reinterpret_cast<const Vector<T>*>(source));
-        memcpy(&pack.lanes[lane], &vector, sizeof(vector));
+        vector = __ldca(reinterpret_cast<const Vector<T>*>(source));
       } else {
+        T elements[kWidth<T>];
 #pragma unroll
-        for (int i = 0; i < kWidth<T>; ++i) pack.set(lane + i, has(lane + i) ? source[i] : T{});
+        for (int i = 0; i < kWidth<T>; ++i) elements[i] = has(lane + i) ? source[i] : T{};
+        memcpy(&vector, elements, sizeof(vector));
       }
+      memcpy(reinterpret_cast<char*>(&raw) + lane * sizeof(T), &vector, sizeof(vector));
     }
-    return pack;
+    return raw;
   }
 
-  template <class T>
-  FUSEDOPT_INLINE void store(T* array, Pack<T> pack) const {
+  template <class T, class Travelling>
+  FUSEDOPT_INLINE void store(T* array, Travelling raw) const {
 #pragma unroll
     for (int lane = 0; lane < kLanes; lane += kWidth<T>) {
       T* target = address(array, lane);
+      Vector<T> vector;
+      memcpy(&vector, reinterpret_cast<const char*>(&raw) + lane * sizeof(T), sizeof(vector));
       if (is_vector(target, lane)) {
-        Vector<T> vector;
-        memcpy(&vector, &pack.lanes[lane], sizeof(vector));
         __stwb(reinterpret_cast<Vector<T>*>(target), vector);
       } else {
+        T elements[kWidth<T>];
+        memcpy(elements, &vector, sizeof(vector));
 #pragma unroll
         for (int i = 0; i < kWidth<T>; ++i) {
-          if (has(lane + i)) target[i] = pack[lane + i];
+          if (has(lane + i)) target[i] = elements[i];
         }
       }
     }
   }
 
-  // Branches between loads make each wait for the one before. Asking for every array first puts
-  // all of the trips to DRAM in flight at once, and the loads then find their data in L2.
+  // Only float64 needs it: that is too wide for a thread to hold all of its loads at once.
   FUSEDOPT_INLINE void prefetch(const void* array, int element_size) const {
     const int element = threadIdx.x * kLanes;
-    if (kWhole || element >= count) return;
+    if (kWhole || element_size < 8 || element >= count) return;
     const char* line = static_cast<const char*>(array) + (first + element) * element_size;
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
   }
 
  private:
+  template <class T>
+  using Travelling = std::conditional_t<std::is_same_v<T, double>, Pack<double>, Raw>;
+
   // The elements of one access.
   template <class T>
   static constexpr int kWidth = kRun * sizeof(T) < kVectorBytes ? kRun : kVectorBytes / sizeof(T);
   template <class T>
-  using Vector = std::conditional_t<kWidth<T> * sizeof(T) == kVectorBytes, uint4, uint2>;
+  using Vector =
+      std::conditional_t<kWidth<T> * sizeof(T) == 16, uint4,
+                         std::conditional_t<kWidth<T> * sizeof(T) == 8, uint2, uint32_t>>;
 
   FUSEDOPT_INLINE static int offset(int lane) {
     return threadIdx.x * kRun + (lane / kRun * kThreads * kRun + lane % kRun);

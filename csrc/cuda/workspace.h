@@ -1,11 +1,10 @@
-// The device memory that one step's kernels share.
+// The device memory that one update's kernels share.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "core/plan.h"
-#include "kernel/coefficients.h"
 
 namespace fusedopt::cuda {
 
@@ -23,7 +22,7 @@ struct Workspace {
   // Copied from the host.
   Table table;
 
-  // Zero when the step starts.
+  // Zero when the update starts.
   uint32_t* norm_blocks_done;
   Mailbox* row_mailboxes;
   char* tile_sum_bytes;  // Zeroed only as far as resident batches reach.

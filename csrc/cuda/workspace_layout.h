@@ -18,7 +18,7 @@ class WorkspaceLayout {
     const size_t rows = plan.row_count(), summed_rows = layerwise ? rows : 0;
     rows_ = take<Row>(rows);
     first_tiles_ = take<uint32_t>(plan.first_tiles.size());
-    groups_ = take<Hyper>(plan.work.groups.size());
+    groups_ = take<Group>(plan.work.groups.size());
     dims_ = take<Dim>(plan.work.dims.size());
     uploaded_ = size_;
 
@@ -52,7 +52,7 @@ class WorkspaceLayout {
   }
 
   Workspace within(char* base) const {
-    return {{at<Row>(base, rows_), at<uint32_t>(base, first_tiles_), at<Hyper>(base, groups_),
+    return {{at<Row>(base, rows_), at<uint32_t>(base, first_tiles_), at<Group>(base, groups_),
              at<Dim>(base, dims_)},
             at<uint32_t>(base, norm_blocks_done_),
             at<Mailbox>(base, row_mailboxes_),

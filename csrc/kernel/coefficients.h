@@ -1,112 +1,81 @@
-// Turns a group's settings and a tensor's step count into the factors that the rules use. This runs
-// once per tensor, in double precision, before the kernels that visit the elements.
+// Turns a group's numbers and a tensor's count into the factors that its rule uses. This runs once
+// per tensor, in double precision, before the kernels that visit the elements.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
 #include "core/table.h"
+#include "kernel/rounding.h"
 
 namespace fusedopt {
+inline namespace FUSEDOPT_TARGET {
 
-template <class Real>
+template <class Rule, class Real>
 struct alignas(16) Coefficients {
   Real grad_factor;  // Unscales, clips and, under maximize, negates.
-  Real l2_decay, decoupled_decay;
-  Real beta1, gain1, beta2, gain2;
-  Real unbias1, unbias2_root;
-  Real eps_inside, eps_outside;
-  Real lr;  // A layer-wise rule multiplies it by the trust ratio.
-  uint32_t noise_key[2];
+  Real lr;           // A layer-wise rule multiplies it by the trust ratio.
+  typename Rule::template Factors<Real> factors;
+  NoiseKey noise;
 };
 
-// One row's coefficients, in the precision of its arithmetic.
-union AnyCoefficients {
-  Coefficients<float> in_float;
-  Coefficients<double> in_double;
+template <class Rule, class Real>
+FUSEDOPT_INLINE Coefficients<Rule, Real>& coefficients_in(AnyCoefficients& room) {
+  static_assert(sizeof(Coefficients<Rule, Real>) <= sizeof(room));
+  return reinterpret_cast<Coefficients<Rule, Real>&>(room);
+}
 
-  template <class Real>
-  FUSEDOPT_INLINE Coefficients<Real>& as() {
-    if constexpr (sizeof(Real) == sizeof(double)) {
-      return in_double;
-    } else {
-      return in_float;
-    }
+template <class Rule, class Real>
+FUSEDOPT_INLINE void derive(const Group& group, uint32_t index, uint64_t count, double grad_factor,
+                            AnyCoefficients& out) {
+  double lr = group.lr.read();
+  const auto factors = Rule::template derive<Real>(group.own<Rule>(), count, lr);
+  coefficients_in<Rule, Real>(out) = {Real(grad_factor), Real(lr), factors,
+                                      NoiseKey::of(group.seed, index, count)};
+}
+
+FUSEDOPT_INLINE void report(const Control& control, double norm) {
+  if (control.grad_norm) *control.grad_norm = float(norm);
+  if (!control.skips) return;
+  volatile Skips& skips = *control.skips;
+  if (norm < HUGE_VAL) {
+    skips.in_a_row = 0;
+  } else {
+    skips.total = skips.total + 1;
+    skips.in_a_row = skips.in_a_row + 1;
   }
-};
-
-// A bijection that spreads every input bit over the word (the SplitMix64 finalizer).
-FUSEDOPT_INLINE uint64_t scramble(uint64_t bits) {
-  bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9;
-  bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB;
-  return bits ^ (bits >> 31);
 }
 
-// By squaring: counts are whole, and on a GPU pow() would be the longest chain in its kernel.
-FUSEDOPT_INLINE double power(double base, uint64_t exponent) {
-  double result = 1;
-  for (; exponent; exponent >>= 1, base *= base) {
-    if (exponent & 1) result *= base;
-  }
-  return result;
-}
-
-template <class Real>
-FUSEDOPT_INLINE Coefficients<Real> derive(const Hyper& hyper, uint32_t index, uint64_t step,
-                                          double grad_factor) {
-  const double beta1 = hyper.beta1.read(), beta2 = hyper.beta2.read();
-  const double unbias1 = 1 / (1 - power(beta1, step));
-  const double unbias2_root = 1 / ::sqrt(1 - power(beta2, step));
-  const bool in_moments = hyper.correction == Correction::kMoments;
-  const bool in_step_size = hyper.correction == Correction::kStepSize;
-  // Nothing that differs between data-parallel ranks, or after a restart, goes into the key.
-  const uint64_t key = scramble(scramble(scramble(~hyper.seed) + index) + step);
-
-  Coefficients<Real> c;
-  c.grad_factor = Real(hyper.maximize ? -grad_factor : grad_factor);
-  c.l2_decay = Real(hyper.decoupled ? 0 : hyper.weight_decay);
-  c.decoupled_decay = Real(hyper.decoupled ? hyper.weight_decay : 0);
-  c.beta1 = Real(beta1);
-  c.gain1 = Real(hyper.grad_averaging ? 1 - beta1 : 1);
-  c.beta2 = Real(beta2);
-  c.gain2 = Real(1 - beta2);
-  c.unbias1 = Real(in_moments ? unbias1 : 1);
-  c.unbias2_root = Real(in_moments ? unbias2_root : 1);
-  c.eps_inside = Real(hyper.eps_inside_sqrt ? hyper.eps : 0);
-  c.eps_outside = Real(hyper.eps_inside_sqrt ? 0 : hyper.eps);
-  c.lr = Real(hyper.lr.read() * (in_step_size ? unbias1 / unbias2_root : 1));
-  c.noise_key[0] = uint32_t(key);
-  c.noise_key[1] = uint32_t(key >> 32);
-  return c;
-}
-
-// Fills row r's coefficients. Returns whether the step is skipped, and advances the count if not.
+// Fills row r's coefficients. Returns whether the update is skipped, and advances the count if not.
 // Only this function touches a count, and only once, so no kernel can race on it.
+template <class Rule>
 FUSEDOPT_INLINE bool prepare_row(const Table& table, uint32_t r, const Control& control,
                                  AnyCoefficients& out) {
   const Row row = table.rows[r];
-  const Hyper hyper = table.groups[row.group];
-  const double count = row.step ? *row.step + 1.0 : hyper.step.read();
+  const Group& group = table.groups[row.group];
+  const SharedNumbers shared = group.shared();
+  const double next_count = row.count ? *row.count + 1.0 : shared.count;
 
   bool skip = control.found_inf.read() != 0;
-  double grad_factor = 1 / control.grad_scale.read();
+  double grad_factor = (shared.maximize ? -1 : 1) / control.grad_scale.read();
   if (control.grad_squares) {
     const double norm = ::sqrt(*control.grad_squares);
-    const double clip = hyper.max_grad_norm / (norm + 1e-6);
+    const double clip = shared.max_grad_norm / (norm + 1e-6);
     skip = skip || !(norm < HUGE_VAL);
     if (clip < 1) grad_factor *= clip;
-    if (r == 0 && control.grad_norm) *control.grad_norm = float(norm);
+    if (r == 0) report(control, norm);
   }
 
-  if (row.step && !skip) *row.step = float(count);
-  if (control.trust_ratios) control.trust_ratios[row.index] = 1;  // Stands if it is not updated.
-  const uint64_t step = count >= 1 ? uint64_t(count) : 1;
+  const uint64_t count = next_count >= 1 ? uint64_t(next_count) : 1;
   if (row.layout.needs_double()) {
-    out.in_double = derive<double>(hyper, row.index, step, grad_factor);
+    derive<Rule, double>(group, row.index, count, grad_factor, out);
   } else {
-    out.in_float = derive<float>(hyper, row.index, step, grad_factor);
+    derive<Rule, float>(group, row.index, count, grad_factor, out);
   }
+  if (row.count && !skip) *row.count = float(next_count);
+  if (control.trust_ratios) control.trust_ratios[row.index] = 1;  // Stands if it is not updated.
   return skip;
 }
 
+}  // namespace FUSEDOPT_TARGET
 }  // namespace fusedopt

@@ -1,8 +1,9 @@
-// What a pass over the tensors does in each window, for any rule. The CUDA and CPU kernels differ
-// only in how they hand out windows and add up sums.
+// What a pass over the tensors does in each span, for any rule. The CUDA and CPU kernels differ
+// only in how they hand out spans and add up sums.
 #pragma once
 
-#include "kernel/elements.h"
+#include "kernel/moments.h"
+#include "kernel/weights.h"
 
 namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
@@ -14,17 +15,38 @@ FUSEDOPT_INLINE Pack<Real> descend(Pack<Real> weights, Real rate, Pack<Real> dir
   return select(is_finite, mad(Pack<Real>(-rate), direction, weights), weights);
 }
 
-// The whole step of an element-wise rule.
+// Reads a window of everything, and applies the rule. Nothing is written.
 template <class Rule, class Variant, class Window>
-FUSEDOPT_INLINE void update_pass(const Elements<Variant, Window>& at) {
-  at.prefetch_grads();
-  at.prefetch_weights_and_moments();
-  const auto g = at.grads();
-  const auto old = at.moments();
-  const auto p = at.weights();
-  const auto moments = Rule::advance(at.c, at.amsgrad(), old, p, g);
-  at.set_moments(moments);
-  at.set_weights(descend(p, at.c.lr, Rule::direction(at.c, moments, p)));
+struct Advanced {
+  using Real = typename Variant::Real;
+  using Format = MomentsAt<Rule, Variant, Window>;
+
+  FUSEDOPT_INLINE Advanced(const Operands<Rule, Variant>& row, const Window& window)
+      : stored_weights(row, window) {
+    const Fetched<Real, Window> grads(window, row.grad);
+    const Format stored_moments(row, window);
+    weights = stored_weights.value();
+    const Pack<Real> g = grads.value() * Pack<Real>(row.c.grad_factor);
+    moments = stored_moments.value();
+    direction = Rule::advance(row.c.factors, moments, weights, g);
+  }
+
+  const WeightsAt<Operands<Rule, Variant>, Window> stored_weights;
+  Pack<Real> weights, direction;
+  typename Format::Value moments;
+};
+
+// The whole update of an element-wise rule.
+template <class Rule, class Variant, class Span>
+FUSEDOPT_INLINE void update_pass(const Operands<Rule, Variant>& row, const Span& span) {
+  using At = Advanced<Rule, Variant, decltype(span[0])>;
+  typename At::Format::Value moments[Span::kWindows];
+  for (int i = 0; i < Span::kWindows; ++i) {
+    const At at(row, span[i]);
+    at.stored_weights.store(descend(at.weights, row.c.lr, at.direction));
+    moments[i] = at.moments;
+  }
+  At::Format::store(row, span, moments);
 }
 
 template <class Real>
@@ -34,46 +56,45 @@ struct Measured {
 
 // The first half of a layer-wise rule: advances the moments, and yields what the norms are of.
 template <class Rule, class Variant, class Window>
-FUSEDOPT_INLINE Measured<typename Variant::Real> measure_pass(const Elements<Variant, Window>& at) {
-  at.prefetch_grads();
-  at.prefetch_weights_and_moments();
-  const auto g = at.grads();
-  const auto old = at.moments();
-  const auto p = at.weights();
+FUSEDOPT_INLINE Measured<typename Variant::Real> measure_pass(const Operands<Rule, Variant>& row,
+                                                              const Window& window) {
+  using At = Advanced<Rule, Variant, Window>;
+  const At at(row, window);
+  typename At::Format::Value moments[] = {at.moments};
+  At::Format::store(row, window, moments);
   // From the moments as stored, because that is all that apply_pass will have.
-  const auto stored = at.set_moments(Rule::advance(at.c, at.amsgrad(), old, p, g));
-  auto direction = Rule::direction(at.c, stored, p);
+  auto direction = Rule::direction(row.c.factors, moments[0], at.weights);
   FUSEDOPT_UNROLL
   for (int lane = 0; lane < kLanes; ++lane) {
-    if (!at.window.has(lane)) direction.set(lane, 0);  // It is 0 / 0 there if eps is 0.
+    if (!window.has(lane)) direction.set(lane, 0);  // It is 0 / 0 there if eps is 0.
   }
-  return {p, direction};
+  return {at.weights, direction};
 }
 
 // The second half, once the trust ratio is in lr. Recomputing the direction moves as many bytes as
 // writing it out and reading it back would, and needs no scratch.
-template <class Rule, class Variant, class Window>
-FUSEDOPT_INLINE void apply_pass(const Elements<Variant, Window>& at) {
-  at.prefetch_weights_and_moments();
-  const auto moments = at.moments();
-  const auto p = at.weights();
-  at.set_weights(descend(p, at.c.lr, Rule::direction(at.c, moments, p)));
+template <class Rule, class Variant, class Span>
+FUSEDOPT_INLINE void apply_pass(const Operands<Rule, Variant>& row, const Span& span) {
+  const WeightsAt weights(row, span[0]);
+  const MomentsAt<Rule, Variant, decltype(span[0])> moments(row, span[0]);
+  const auto p = weights.value();
+  weights.store(descend(p, row.c.lr, Rule::direction(row.c.factors, moments.value(), p)));
 }
 
 // For the gradient norm. Unscaling comes first, or a large loss scale could overflow the squares.
 template <class Real, class Window>
 FUSEDOPT_INLINE Pack<Real> unscaled(const Window& window, const Array& grad, Real inverse_scale) {
-  return load<Real>(window, grad) * Pack<Real>(inverse_scale);
+  return Fetched<Real, Window>(window, grad).value() * Pack<Real>(inverse_scale);
 }
 
 // Between the halves: finds a row's trust ratio from its sums, reports it, and returns the step
 // size that includes it.
 template <class Rule, class Real>
-FUSEDOPT_INLINE Real layer_rate(const Table& table, const Row& row, Real lr,
+FUSEDOPT_INLINE Real layer_rate(const Coefficients<Rule, Real>& c, uint32_t index,
                                 Squares<double> squares, float* trust_ratios) {
-  const double ratio = Rule::trust_ratio(table.groups[row.group], squares);
-  if (trust_ratios) trust_ratios[row.index] = float(ratio);
-  return Real(lr * ratio);
+  const double ratio = Rule::trust_ratio(c.factors, squares);
+  if (trust_ratios) trust_ratios[index] = float(ratio);
+  return Real(c.lr * ratio);
 }
 
 }  // namespace FUSEDOPT_TARGET

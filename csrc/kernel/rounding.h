@@ -34,25 +34,43 @@ struct Rounding {
   }
 };
 
+// Nothing that differs between data-parallel ranks, or after a restart, goes into it.
+struct NoiseKey {
+  uint32_t low, high;
+
+  FUSEDOPT_INLINE static NoiseKey of(uint64_t seed, uint32_t index, uint64_t count) {
+    const uint64_t key = scramble(scramble(scramble(~seed) + index) + count);
+    return {uint32_t(key), uint32_t(key >> 32)};
+  }
+
+  // A bijection that spreads every input bit over the word (the SplitMix64 finalizer).
+  FUSEDOPT_INLINE static uint64_t scramble(uint64_t bits) {
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9;
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB;
+    return bits ^ (bits >> 31);
+  }
+};
+
 // Random bits for each element, as a function of the row's key and the element's number alone, so
 // they do not depend on threads, blocks or alignment and need no state. The multipliers are
 // those of Chris Wellons's "lowbias32".
 class Noise {
  public:
   template <class Window>
-  FUSEDOPT_INLINE Noise(bool stochastic, const uint32_t (&key)[2], const Window& window)
+  FUSEDOPT_INLINE Noise(bool stochastic, const NoiseKey& key, const Window& window)
       : stochastic_(stochastic), first_(0), second_(0) {
     if (!stochastic) return;
-    const uint32_t salt = key[1] + uint32_t(window.index(0) >> 32);
-    first_ = mix(mix(window.low_indices() + Bits(key[0]), 0x7FEB352D) ^ Bits(salt), 0x846CA68B);
+    const uint32_t salt = key.high + uint32_t(window.index(0) >> 32);
+    first_ = mix(mix(window.low_indices() + Bits(key.low), 0x7FEB352D) ^ Bits(salt), 0x846CA68B);
     first_ = first_ ^ (first_ >> 16);
     second_ = mix(first_ * Bits(0x7FEB352D), 0x846CA68B);
   }
 
   FUSEDOPT_INLINE Rounding for_param() const { return {stochastic_, first_ >> 16}; }
-  FUSEDOPT_INLINE Rounding for_exp_avg() const { return {stochastic_, first_ & Bits(0xFFFF)}; }
-  // The running maximum shares it, so that rounding keeps the maximum at or above exp_avg_sq.
-  FUSEDOPT_INLINE Rounding for_exp_avg_sq() const { return {stochastic_, second_ >> 16}; }
+  // AMSGrad's maximum shares its bits with the moment before it, and so stays at or above that.
+  FUSEDOPT_INLINE Rounding for_moment(int number) const {
+    return {stochastic_, number == 0 ? first_ & Bits(0xFFFF) : second_ >> 16};
+  }
 
  private:
   FUSEDOPT_INLINE static Bits mix(Bits bits, uint32_t multiplier) {

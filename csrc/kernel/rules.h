@@ -1,4 +1,4 @@
-// The list of update rules. Each gets kernels for every processor and variant by being named here.
+// The list of update rules. Each gets kernels for every processor and layout by being named here.
 #pragma once
 
 #include <cstring>
@@ -12,6 +12,11 @@ inline namespace FUSEDOPT_TARGET {
 
 template <class... Rule>
 struct RuleList {
+  template <class Visitor>
+  static void for_each(Visitor&& visitor) {
+    (visitor(Rule{}), ...);
+  }
+
   template <class Visitor>
   static void visit(const char* name, Visitor&& visitor) {
     if (!((std::strcmp(name, Rule::kName) == 0 && (visitor(Rule{}), true)) || ...)) {

@@ -1,8 +1,8 @@
-// The layouts that get kernels of their own.
+// Which kernel serves a layout.
 //
-// Kernels are written against a Layout value. A Fixed variant makes that value a constant, which
-// folds every dtype branch away. The two Any variants read it from the row and serve the rest, so
-// that options combine freely while the number of kernels stays small.
+// Kernels are written against a Layout value, and a variant says how much of it is a constant. The
+// compiler folds the branches on those fields away, so options combine freely while the number of
+// kernels stays small.
 #pragma once
 
 #include <cstdint>
@@ -12,45 +12,71 @@
 
 namespace fusedopt {
 
-template <DType kParam, DType kState, Format kFormat = Format::kPlain, DType kExtra = kParam,
+// Knows the whole layout, and is straight-line code. A rule lists those that it wants.
+template <DType kParam, DType kMoments, Weights kWeights = Weights::kPlain, DType kExtra = kParam,
           bool kStochastic = false>
 struct Fixed {
   using Real = float;
-  static constexpr bool kFixed = true;
-  static constexpr int kWidestElement = size_of(kState);
-  static constexpr bool kLayerwise =
-      kState == DType::kFloat32 && (kFormat == Format::kPlain || kFormat == Format::kRemainder);
+  static constexpr bool kDense = true;
+  static constexpr bool kOnlyNarrow = size_of(kParam) < 4 && size_of(kMoments) < 4;
+  template <class Rule>
+  static constexpr int kMostMoments = Rule::kMoments;
 
+  template <class Rule>
   FUSEDOPT_ANYWHERE static constexpr Layout layout(const Layout&) {
-    return {kParam, kParam, kState, kFormat, kExtra, kStochastic, false, false};
+    return {kParam, kParam, kWeights, kExtra, kMoments, Rule::kMoments, kStochastic, false};
   }
-  static bool serves(const Layout& wanted) { return wanted == layout(wanted); }
+  template <class Rule>
+  static bool serves(const Layout& wanted) {
+    return wanted == layout<Rule>(wanted);
+  }
 };
 
+// Reads the dtypes from the row, but leaves out what costs registers: strides, float64 and a rule's
+// optional moment.
+struct Dense {
+  using Real = float;
+  static constexpr bool kDense = true, kOnlyNarrow = false;
+  template <class Rule>
+  static constexpr int kMostMoments = Rule::kMoments;
+
+  template <class Rule>
+  FUSEDOPT_ANYWHERE static constexpr Layout layout(Layout actual) {
+    actual.moment_count = Rule::kMoments;
+    actual.strided = false;
+    return actual;
+  }
+  template <class Rule>
+  static bool serves(const Layout& wanted) {
+    return wanted == layout<Rule>(wanted) && !wanted.needs_double();
+  }
+};
+
+// Serves the rest.
 template <class Arithmetic>
 struct Any {
   using Real = Arithmetic;
-  static constexpr bool kFixed = false;
-  static constexpr int kWidestElement = sizeof(Real);
-  static constexpr bool kLayerwise = true;
+  static constexpr bool kDense = false, kOnlyNarrow = false;
+  template <class Rule>
+  static constexpr int kMostMoments = Rule::kMostMoments;
 
-  FUSEDOPT_ANYWHERE static constexpr Layout layout(const Layout& actual) { return actual; }
-  static constexpr bool serves(const Layout& wanted) {
+  template <class Rule>
+  FUSEDOPT_ANYWHERE static constexpr Layout layout(const Layout& actual) {
+    return actual;
+  }
+  template <class Rule>
+  static bool serves(const Layout& wanted) {
     return wanted.needs_double() == std::is_same_v<Real, double>;
   }
 };
 
-// Layer-wise rules take three kernels a variant, so only their commonest layouts get their own.
-template <class Rule, class Variant>
-using VariantFor =
-    std::conditional_t<Rule::kLayerwise && !Variant::kLayerwise, Any<float>, Variant>;
-
 template <class... Variant>
 struct VariantList {
   // The position of the first variant that serves `layout`.
+  template <class Rule>
   static uint8_t find(const Layout& layout) {
     uint8_t position = 0;
-    static_cast<void>(((Variant::serves(layout) || (++position, false)) || ...));
+    static_cast<void>(((Variant::template serves<Rule>(layout) || (++position, false)) || ...));
     return position;
   }
 
@@ -61,13 +87,17 @@ struct VariantList {
   }
 };
 
-// Any<double> stays last: the GPU's workspace counts on it.
-using Variants =
-    VariantList<Fixed<DType::kFloat32, DType::kFloat32>, Fixed<DType::kBFloat16, DType::kBFloat16>,
-                Fixed<DType::kBFloat16, DType::kFloat32, Format::kRemainder, DType::kInt16>,
-                Fixed<DType::kFloat32, DType::kFloat32, Format::kMirror, DType::kBFloat16>,
-                Fixed<DType::kFloat16, DType::kFloat32, Format::kMaster, DType::kFloat32>,
-                Fixed<DType::kBFloat16, DType::kBFloat16, Format::kPlain, DType::kBFloat16, true>,
-                Any<float>, Any<double>>;
+// A rule's own variants, and then those that every rule has.
+template <class... Own>
+using WithKernelsFor = VariantList<Own..., Dense, Any<float>, Any<double>>;
+
+// The layouts that most training runs have.
+using Float32 = Fixed<DType::kFloat32, DType::kFloat32>;
+using BFloat16 = Fixed<DType::kBFloat16, DType::kBFloat16>;
+using BFloat16Stochastic =
+    Fixed<DType::kBFloat16, DType::kBFloat16, Weights::kPlain, DType::kBFloat16, true>;
+using BFloat16Master = Fixed<DType::kBFloat16, DType::kFloat32, Weights::kRemainder, DType::kInt16>;
+using Float16Master = Fixed<DType::kFloat16, DType::kFloat32, Weights::kMaster, DType::kFloat32>;
+using Float32Mirrored = Fixed<DType::kFloat32, DType::kFloat32, Weights::kMirror, DType::kBFloat16>;
 
 }  // namespace fusedopt

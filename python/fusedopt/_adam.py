@@ -1,16 +1,40 @@
 """Adam and AdamW, as drop-ins for torch's. docs/api.md describes the arguments."""
 
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
 import torch
 
-from ._base.optimizer import FusedOptimizer, Params, options_among
-from ._engine.hyper import Scalar
-from ._engine.launch import Rule
+from ._base import FusedOptimizer, Params, options_among
+from ._engine import Group, Scalar, rules
 
 
-class Adam(FusedOptimizer, torch.optim.Adam):
+class AdamRule(FusedOptimizer):
+    """Adam's numbers, for every class whose options are spelt like torch's or Apex's."""
+
+    _rule = rules.ADAM
+    _own_options: ClassVar[tuple[str, ...]] = (
+        "amsgrad",
+        "bias_correction",
+        "decoupled_weight_decay",
+        "eps",
+    )
+
+    def _numbers(self, options: Group) -> dict[str, Any]:
+        beta1, beta2 = options["betas"]
+        return {
+            "beta1": beta1,
+            "beta2": beta2,
+            "eps": options["eps"],
+            "weight_decay": options["weight_decay"],
+            "decoupled": float(bool(options.get("decoupled_weight_decay", True))),
+            "correct_moments": float(bool(options.get("bias_correction", True))),
+        }
+
+
+class Adam(AdamRule, torch.optim.Adam):
     """`torch.optim.Adam` in one fused kernel, with clipping, master weights and more."""
-
-    _rule = Rule("adam")
 
     def __init__(
         self,
@@ -32,15 +56,14 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         stochastic_rounding: bool = False,
         seed: int = 0,
         amp_scaling: bool | None = None,
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | str | None = None,
     ) -> None:
         super().__init__(params, options_among(locals()))
 
 
-class AdamW(FusedOptimizer, torch.optim.AdamW):
+class AdamW(AdamRule, torch.optim.AdamW):
     """`torch.optim.AdamW` in one fused kernel, with clipping, master weights and more."""
 
-    _rule = Rule("adam")
     _fixed_options = ("decoupled_weight_decay",)
 
     def __init__(
@@ -57,11 +80,14 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        decoupled_weight_decay: bool = True,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
         stochastic_rounding: bool = False,
         seed: int = 0,
         amp_scaling: bool | None = None,
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | str | None = None,
     ) -> None:
-        super().__init__(params, {**options_among(locals()), "decoupled_weight_decay": True})
+        if not decoupled_weight_decay:
+            raise ValueError("AdamW's weight decay is decoupled; fusedopt.Adam has the other kind")
+        super().__init__(params, options_among(locals()))

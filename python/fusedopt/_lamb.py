@@ -1,30 +1,44 @@
 """LAMB (You et al., "Large Batch Optimization for Deep Learning", 2020)."""
 
+from __future__ import annotations
+
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ._base.optimizer import FusedOptimizer, Params, options_among
-from ._engine.hyper import Hyper, Scalar
-from ._engine.launch import Rule
-from ._engine.native import Group
+from ._adam import AdamRule
+from ._base import Params, options_among
+from ._engine import Group, Scalar, rules
 
 
-class LayerwiseOptimizer(FusedOptimizer):
+class LayerwiseOptimizer(AdamRule):
     """LAMB without its constructor, which Apex spells differently."""
 
-    _rule = Rule("lamb", layerwise=True)
+    _rule = rules.LAMB
+    _own_options = (*AdamRule._own_options, "always_adapt")
     _fixed_options = ("amsgrad", "decoupled_weight_decay")
 
     def trust_ratios(self) -> Tensor:
         """The last step's ratio for each parameter, in order; 1 for those it did not update."""
-        if self._outcome.trust_ratios is None:
+        if self._updater.outcome.trust_ratios is None:
             raise RuntimeError("there are no trust ratios before the first step")
-        return self._outcome.trust_ratios
+        return self._updater.outcome.trust_ratios
 
-    def _hyper(self, group: Group) -> Hyper:
-        hyper = super()._hyper(group)
-        adapts = group["always_adapt"] or hyper.weight_decay != 0
-        return hyper if adapts else hyper._replace(min_ratio=1.0, max_ratio=1.0)
+    def _numbers(self, options: Group) -> dict[str, Any]:
+        numbers = super()._numbers(options)
+        if _adapts(options):
+            return numbers
+        if not any(map(_adapts, self.param_groups)):
+            self._updater.warn_once(
+                "no group has weight decay, so LAMB adapts no tensor's step and is plain Adam; "
+                "set always_adapt=True (use_nvlamb in Apex's class), or use Adam, which is faster"
+            )
+        return {**numbers, "min_ratio": 1.0, "max_ratio": 1.0}
+
+
+def _adapts(group: Group) -> bool:
+    return bool(group["always_adapt"] or group["weight_decay"])
 
 
 class LAMB(LayerwiseOptimizer):
@@ -46,11 +60,14 @@ class LAMB(LayerwiseOptimizer):
         bias_correction: bool = True,
         always_adapt: bool = False,
         maximize: bool = False,
+        foreach: bool | None = None,
         capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         master_weights: bool = False,
         stochastic_rounding: bool = False,
         seed: int = 0,
         amp_scaling: bool | None = None,
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | str | None = None,
     ) -> None:
-        super().__init__(params, options_among(locals()))
+        super().__init__(params, options_among(locals(), ("foreach", "differentiable", "fused")))

@@ -1,12 +1,10 @@
 """Every kind of placement: updated like the whole tensor, or refused before any write."""
 
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.autograd.graph import increment_version
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -261,20 +259,11 @@ def test_meshes_side_by_side(world):
         twins.optimizer.step()
 
 
-def increment_one_version(tensor):
-    """As in the releases of torch that take no list."""
-    if not isinstance(tensor, torch.Tensor):
-        raise RuntimeError("expected a tensor")
-    increment_version(tensor)
-
-
-@pytest.mark.parametrize("increment", [increment_version, increment_one_version])
 @pytest.mark.parametrize("world", [2])
-def test_backward_through_a_graph_from_before_the_step_raises(world, increment):
+def test_backward_through_a_graph_from_before_the_step_raises(world):
     twins = Twins(each_kind(line()), fusedopt.AdamW)
     losses = [param.square().sum() for param in twins.params]
-    with mock.patch("fusedopt._distributed.sharding.increment_version", increment):
-        twins.train(1)
+    twins.train(1)
     for loss in losses:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()

@@ -11,7 +11,7 @@ constexpr const char* kAttribute = "__dlpack_c_exchange_api__";
 constexpr const char* kCapsuleName = "dlpack_exchange_api";
 
 enum DeviceType : int32_t { kDeviceCpu = 1, kDeviceCuda = 2 };
-enum TypeCode : uint8_t { kInt = 0, kFloat = 2, kBFloat = 4, kComplex = 5 };
+enum TypeCode : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kComplex = 5 };
 
 struct Tensor {
   void* data;

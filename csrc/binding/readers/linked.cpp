@@ -23,6 +23,9 @@ constexpr auto kDTypes = [] {
   known[size_t(at::kHalf)] = {DType::kFloat16, false, 2};
   known[size_t(at::kDouble)] = {DType::kFloat64, false, 8};
   known[size_t(at::kShort)] = {DType::kInt16, false, 2};
+  known[size_t(at::kChar)] = {DType::kInt8, false, 1};
+  known[size_t(at::kByte)] = {DType::kUInt8, false, 1};
+  known[size_t(at::kLong)] = {DType::kInt64, false, 8};
   known[size_t(at::kComplexFloat)] = {DType::kFloat32, true, 8};
   known[size_t(at::kComplexHalf)] = {DType::kFloat16, true, 4};
   known[size_t(at::kComplexDouble)] = {DType::kFloat64, true, 16};
@@ -38,6 +41,16 @@ Fault check_kind(const c10::TensorImpl& impl) {
   return impl.has_storage() ? nullptr : faults::kNoMemory;
 }
 
+// From torch 2.1 on, writers have to ask by another name.
+template <class StorageImpl>
+auto writable(StorageImpl& storage, int) -> decltype(storage.mutable_data()) {
+  return storage.mutable_data();
+}
+template <class StorageImpl>
+void* writable(StorageImpl& storage, ...) {
+  return storage.data();
+}
+
 FUSEDOPT_INLINE Fault describe(c10::TensorImpl& impl, c10::DispatchKeySet& good_keys,
                                TensorView& view) {
   if (C10_UNLIKELY(impl.key_set() != good_keys)) {
@@ -47,7 +60,7 @@ FUSEDOPT_INLINE Fault describe(c10::TensorImpl& impl, c10::DispatchKeySet& good_
   const KnownDType known = kDTypes[size_t(c10::typeMetaToScalarType(impl.dtype()))];
   if (known.element_size == 0) return faults::kDType;
   c10::StorageImpl* const storage = impl.unsafe_storage().unsafeGetStorageImpl();
-  char* const base = storage ? static_cast<char*>(storage->mutable_data()) : nullptr;
+  char* const base = storage ? static_cast<char*>(writable(*storage, 0)) : nullptr;
   const int64_t count = impl.numel(), offset = impl.storage_offset();
   if (count > 0 && (!base || storage->nbytes() == 0)) return faults::kNoMemory;
 

@@ -1,8 +1,9 @@
-// Reads tensors through Python's C API alone, so it works with any torch from 2.1 on.
+// Reads tensors through Python's C API alone, so it works with any torch from 1.13 on.
 //
-// Each call into torch costs up to a tenth of a microsecond and a step makes thousands. So it uses
-// DLPack's exchange interface where torch has it, and otherwise descriptors that it looks up once.
-// Questions that only an unusual tensor can answer "yes" to are asked only of those that look it.
+// Each call into torch costs up to a tenth of a microsecond and an update makes thousands. So it
+// uses DLPack's exchange interface where torch has it, and otherwise descriptors that it looks up
+// once. Questions that only an unusual tensor can answer "yes" to are asked only of those that look
+// it.
 #include <pybind11/pybind11.h>
 
 #include "binding/reader.h"
@@ -47,8 +48,8 @@ struct Torch {
   py::object strided = module.attr("strided");
   py::object plain_dispatch = tensor.attr("__torch_dispatch__");
   py::object disable_torch_function = module.attr("_C").attr("DisableTorchFunction");
-  py::object increment_version = module.attr("autograd").attr("graph").attr("increment_version");
-  bool increments_lists = accepts_list(increment_version);
+  py::module_ compat = py::module_::import("fusedopt._compat");
+  py::object increment_versions = compat.attr("increment_versions");
   dlpack::Describe exchange = find_exchange(tensor);
 
   Property grad{tensor.attr("grad")}, dtype{tensor.attr("dtype")}, shape{tensor.attr("shape")},
@@ -56,17 +57,19 @@ struct Torch {
       is_nested{tensor.attr("is_nested")};
   Method data_ptr{tensor.attr("data_ptr")}, is_contiguous{tensor.attr("is_contiguous")},
       stride{tensor.attr("stride")}, storage_offset{tensor.attr("storage_offset")},
-      is_conj{tensor.attr("is_conj")}, is_neg{tensor.attr("is_neg")},
-      is_inference{tensor.attr("is_inference")};
+      is_conj{tensor.attr("is_conj")}, is_neg{tensor.attr("is_neg")};
 
-  KnownDType dtypes[8] = {{module.attr("float32"), DType::kFloat32, false},
-                          {module.attr("bfloat16"), DType::kBFloat16, false},
-                          {module.attr("int16"), DType::kInt16, false},
-                          {module.attr("float16"), DType::kFloat16, false},
-                          {module.attr("float64"), DType::kFloat64, false},
-                          {module.attr("complex64"), DType::kFloat32, true},
-                          {module.attr("complex128"), DType::kFloat64, true},
-                          {module.attr("complex32"), DType::kFloat16, true}};
+  KnownDType dtypes[11] = {{module.attr("float32"), DType::kFloat32, false},
+                           {module.attr("bfloat16"), DType::kBFloat16, false},
+                           {module.attr("int16"), DType::kInt16, false},
+                           {module.attr("int8"), DType::kInt8, false},
+                           {module.attr("uint8"), DType::kUInt8, false},
+                           {module.attr("int64"), DType::kInt64, false},
+                           {module.attr("float16"), DType::kFloat16, false},
+                           {module.attr("float64"), DType::kFloat64, false},
+                           {module.attr("complex64"), DType::kFloat32, true},
+                           {module.attr("complex128"), DType::kFloat64, true},
+                           {module.attr("complex32"), DType::kFloat16, true}};
 
   // Parsing a torch.device is slow; comparing it with the last one is not.
   py::object last_device = module.attr("device")("cpu");
@@ -77,14 +80,6 @@ struct Torch {
     if (!PyCapsule_IsValid(capsule.ptr(), dlpack::kCapsuleName)) return nullptr;
     return dlpack::find_describe(
         static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName)));
-  }
-
-  static bool accepts_list(const py::object& function) {
-    try {
-      return function(py::list()), true;
-    } catch (const py::error_already_set&) {
-      return false;
-    }
   }
 };
 
@@ -165,8 +160,10 @@ bool find_dtype(const dlpack::Tensor& tensor, TensorView& view) {
   const int bits = view.is_complex ? tensor.bits / 2 : tensor.bits;
   if (tensor.code == dlpack::kFloat || view.is_complex) {
     view.dtype = bits == 64 ? DType::kFloat64 : bits == 32 ? DType::kFloat32 : DType::kFloat16;
-  } else if (tensor.code == dlpack::kBFloat || tensor.code == dlpack::kInt) {
-    view.dtype = tensor.code == dlpack::kInt ? DType::kInt16 : DType::kBFloat16;
+  } else if (tensor.code == dlpack::kInt) {
+    view.dtype = bits == 64 ? DType::kInt64 : bits == 16 ? DType::kInt16 : DType::kInt8;
+  } else if (tensor.code == dlpack::kBFloat || tensor.code == dlpack::kUInt) {
+    view.dtype = tensor.code == dlpack::kUInt ? DType::kUInt8 : DType::kBFloat16;
   } else {
     return false;
   }
@@ -264,11 +261,6 @@ bool Reader::read_grad(PyObject* param, TensorView& view, Fault& fault) {
 
 void Reader::will_write(PyObject* tensor) { held_->written.append(py::handle(tensor)); }
 
-void Reader::mark_written() {
-  if (torch->increments_lists) return void(torch->increment_version(held_->written));
-  for (const py::handle tensor : held_->written) {
-    if (!is_true(torch->is_inference(tensor.ptr()))) torch->increment_version(tensor);
-  }
-}
+void Reader::mark_written() { torch->increment_versions(held_->written); }
 
 }  // namespace fusedopt

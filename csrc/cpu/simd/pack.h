@@ -64,6 +64,17 @@ struct Pack {
 
 using Bits = Pack<uint32_t>;
 
+// Loads and stores convert as they go, so there is nothing left for these to do.
+using Raw = Bits;
+template <class T>
+FUSEDOPT_INLINE Bits widen(Raw raw) {
+  return raw;
+}
+template <class T>
+FUSEDOPT_INLINE Raw narrow(Bits bits) {
+  return bits;
+}
+
 #ifdef FUSEDOPT_SIMD
 typedef long long HalfRegister __attribute__((vector_size(sizeof(Pack<uint16_t>))));
 #endif

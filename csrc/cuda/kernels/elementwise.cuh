@@ -18,14 +18,14 @@ template <class Rule, class Variant>
 __global__ void __launch_bounds__(kElementwiseThreads, min_blocks<Variant>(kElementwiseThreads))
     elementwise_kernel(Workspace workspace, Batch batch) {
   // Longer runs would have each access of the widest array fill only half of its sectors.
-  constexpr int kRun = Variant::kWidestElement == 2 ? 8 : 4;
+  constexpr int kRun = Variant::kOnlyNarrow ? 8 : 4;
   await_earlier_kernels();
   const bool skip = *workspace.skip;
   Place place = locate(workspace.table, batch, blockIdx.x / kBlocksPerTile);
   if (skip) return;
   place.first += blockIdx.x % kBlocksPerTile * (kTileSize / kBlocksPerTile);
-  visit_elements<Variant, Shape<kElementwiseThreads, kRun>>(
-      workspace, place, [](const auto& at) { update_pass<Rule>(at); });
+  visit_window<Rule, Variant, Shape<kElementwiseThreads, kRun>>(
+      workspace, place, [](const auto& row, auto window) { update_pass(row, window); });
 }
 
 template <class Rule, class Variant>

@@ -36,7 +36,7 @@ FUSEDOPT_INLINE double tile_grad_squares(const Array& grad, int64_t first, int c
 FUSEDOPT_INLINE double tile_grad_squares(const Table& table, Place place, double inverse_scale) {
   const Row& row = table.rows[place.row];
   const Array grad = grad_of(row, row.layout, table.dims);
-  const int count = int(min(row.count - place.first, int64_t{kTileSize}));
+  const int count = int(min(row.length - place.first, int64_t{kTileSize}));
   if (row.layout.needs_double()) {
     return tile_grad_squares<false>(grad, place.first, count, inverse_scale);
   }

@@ -1,4 +1,4 @@
-// One thread per row advances its step count and derives its coefficients.
+// One thread per row advances its count and derives its coefficients.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -11,12 +11,13 @@ namespace fusedopt::cuda {
 // arithmetic over many multiprocessors.
 constexpr int kRowThreads = 32;
 
+template <class Rule>
 __global__ void __launch_bounds__(kRowThreads)
     prepare_kernel(Workspace workspace, uint32_t rows, Control control) {
   await_earlier_kernels();
   const uint32_t r = blockIdx.x * kRowThreads + threadIdx.x;
   if (r >= rows) return;
-  const bool skip = prepare_row(workspace.table, r, control, workspace.coefficients[r]);
+  const bool skip = prepare_row<Rule>(workspace.table, r, control, workspace.coefficients[r]);
   if (r == 0) *workspace.skip = skip;
 }
 

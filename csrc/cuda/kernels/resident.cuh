@@ -75,9 +75,10 @@ class Ring {
 };
 
 // All that a worker needs to know of a tile, kept in shared memory.
+template <class Rule>
 struct TileNotes {
   Row row;
-  Coefficients<float> c;
+  Coefficients<Rule, float> c;
   Place place;
 };
 
@@ -87,14 +88,14 @@ FUSEDOPT_INLINE void work(const Workspace& workspace, const Batch& batch, uint32
   constexpr int kNotes =
       kLookAhead + kMostSlotsPerMultiprocessor / min_blocks<Variant>(kTileThreads);
   extern __shared__ float4 ring_memory[];
-  __shared__ TileNotes notes[kNotes];
+  __shared__ TileNotes<Rule> notes[kNotes];
   __shared__ Squares<float> per_warp[2][kWarpsPerTile];  // Two, for one barrier per tile.
   const Ring ring(ring_memory);
   const uint32_t turns = (batch.tile_count - blockIdx.x + workers - 1) / workers;
   const auto tile_of = [&](uint32_t turn) { return blockIdx.x + turn * workers; };
-  const auto visit = [&](const TileNotes& tile, auto visitor) {
-    visit_elements<Variant, TileShape>(tile.row, workspace.table.dims, tile.c, tile.place.first,
-                                       visitor);
+  const auto visit = [&](const TileNotes<Rule>& tile, auto visitor) {
+    visit_window<Variant, TileShape>(tile.row, workspace.table.dims, tile.c, tile.place.first,
+                                     visitor);
   };
 
   for (uint32_t turn = 0, slot = 0; turn < turns + slots; ++turn) {
@@ -104,25 +105,26 @@ FUSEDOPT_INLINE void work(const Workspace& workspace, const Batch& batch, uint32
         const Place place = locate(workspace.table, batch, tile_of(ahead));
         if (threadIdx.x % kWarpSize == 0) {
           notes[ahead % kNotes] = {workspace.table.rows[place.row],
-                                   workspace.coefficients[place.row].in_float, place};
+                                   coefficients_in<Rule, float>(workspace.coefficients[place.row]),
+                                   place};
         }
       }
       __syncthreads();
     }
     if (turn >= slots) {
-      const TileNotes& oldest = notes[(turn - slots) % kNotes];
-      visit(oldest, [&](const auto& at) {
+      const TileNotes<Rule>& oldest = notes[(turn - slots) % kNotes];
+      visit(oldest, [&](const auto& row, auto window) {
         const Mailbox& box = workspace.row_mailboxes[oldest.place.row];
         Message rate = Message::peek(box);
-        const Pack<float> weights = at.weights();
+        const WeightsAt weights(row, window);
         for (; !rate.is_posted(); rate = Message::peek(box)) back_off();
-        at.set_weights(descend(weights, rate.second(), ring.get(slot)));
+        weights.store(descend(weights.value(), rate.second(), ring.get(slot)));
       });
     }
     if (turn < turns) {
       Squares<float> sums;
-      visit(notes[turn % kNotes], [&](const auto& at) {
-        const Measured<float> measured = measure_pass<Rule>(at);
+      visit(notes[turn % kNotes], [&](const auto& row, auto window) {
+        const Measured<float> measured = measure_pass(row, window);
         ring.put(slot, measured.direction);
         sums = squares_of(measured);
       });
@@ -163,13 +165,14 @@ FUSEDOPT_INLINE void reduce(const Workspace& workspace, const Batch& batch, floa
   const Table& table = workspace.table;
   const uint32_t end = batch.first_row + batch.row_count;
   for (uint32_t r = batch.first_row + threadIdx.x / kWarpSize; r < end; r += kWarpsPerTile) {
-    const Row row = table.rows[r];  // Before the wait, since workers wait for what comes after it.
-    const float lr = workspace.coefficients[r].in_float.lr;
+    // Read before the wait, since workers wait for what comes after it.
+    const uint32_t index = table.rows[r].index;
+    const auto c = coefficients_in<Rule, float>(workspace.coefficients[r]);
     const uint32_t first = table.first_tiles[r], tiles = table.first_tiles[r + 1] - first;
     const Squares<double> sums =
         await_sums(workspace.tile_sums<Mailbox>(batch) + (first - batch.first_tile), tiles);
     if (threadIdx.x % kWarpSize == 0) {
-      const float rate = layer_rate<Rule>(table, row, lr, sums, trust_ratios);
+      const float rate = layer_rate(c, index, sums, trust_ratios);
       Message::post(workspace.row_mailboxes[r], 0, rate);
     }
     __syncwarp();  // Before Volta, the other lanes could spin on the next row and starve this one.
@@ -190,8 +193,10 @@ __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads
 
 // The same whether a variant runs one block or two on a multiprocessor, so that which tensors are
 // resident depends on their size alone.
-inline uint32_t slots_per_multiprocessor(const DeviceLimits& device) {
-  constexpr int kStaticBytes = (kLookAhead + kMostSlotsPerMultiprocessor) * sizeof(TileNotes) + 512;
+template <class Rule>
+uint32_t slots_per_multiprocessor(const DeviceLimits& device) {
+  constexpr int kStaticBytes =
+      (kLookAhead + kMostSlotsPerMultiprocessor) * sizeof(TileNotes<Rule>) + 512;
   const int of_two_blocks = (device.shared_bytes_per_multiprocessor / 2 -
                              device.reserved_bytes_per_block - kStaticBytes) /
                             kSlotBytes * 2;
@@ -200,8 +205,10 @@ inline uint32_t slots_per_multiprocessor(const DeviceLimits& device) {
 }
 
 // The most tiles that a row of a resident batch may have. The reducer may take a multiprocessor.
-inline uint32_t resident_capacity(const DeviceLimits& device) {
-  return device.cooperative ? slots_per_multiprocessor(device) * (device.multiprocessors - 1) : 0;
+template <class Rule>
+uint32_t resident_capacity(const DeviceLimits& device) {
+  return device.cooperative ? slots_per_multiprocessor<Rule>(device) * (device.multiprocessors - 1)
+                            : 0;
 }
 
 // Returns false, having done nothing, if the blocks cannot all be resident.
@@ -212,7 +219,7 @@ bool launch_resident(const Launcher& launch, const DeviceLimits& device, const W
   // Slots beyond those that the largest row needs let the workers drift apart without waiting.
   constexpr uint32_t kSpareSlots = 2;
   constexpr uint32_t kBlocks = min_blocks<Variant>(kTileThreads);
-  const uint32_t most_slots = slots_per_multiprocessor(device) / kBlocks;
+  const uint32_t most_slots = slots_per_multiprocessor<Rule>(device) / kBlocks;
   const uint32_t workers = std::min(batch.tile_count, kBlocks * device.multiprocessors - 1);
   const uint32_t slots = std::min(blocks_for(batch.most_tiles, workers) + kSpareSlots, most_slots);
   const auto kernel = resident_kernel<Rule, Variant>;

@@ -37,8 +37,9 @@ __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads
   const Place place = locate(workspace.table, batch, blockIdx.x);
   if (skip) return;
   Sums sums;
-  visit_elements<Variant, TileShape>(
-      workspace, place, [&](const auto& at) { sums = squares_of(measure_pass<Rule>(at)); });
+  visit_window<Rule, Variant, TileShape>(workspace, place, [&](const auto& row, auto window) {
+    sums = squares_of(measure_pass(row, window));
+  });
   sums = block_sum(sums, per_warp);
   if (threadIdx.x == 0) workspace.tile_sums<Sums>(batch)[blockIdx.x] = sums;
 }
@@ -73,9 +74,9 @@ __global__ void __launch_bounds__(kRowThreads)
   const uint32_t position = blockIdx.x * kRowThreads + threadIdx.x;
   if (position >= batch.row_count || *workspace.skip) return;
   const uint32_t r = batch.first_row + position;
-  Real& lr = workspace.coefficients[r].as<Real>().lr;
-  lr = layer_rate<Rule>(workspace.table, workspace.table.rows[r], lr,
-                        squares_of_row(workspace, r, shard_squares), trust_ratios);
+  auto& c = coefficients_in<Rule, Real>(workspace.coefficients[r]);
+  c.lr = layer_rate(c, workspace.table.rows[r].index, squares_of_row(workspace, r, shard_squares),
+                    trust_ratios);
 }
 
 // From the last tile to the first, to start on what measure_kernel left in L2.
@@ -86,8 +87,8 @@ __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads
   const bool skip = *workspace.skip;
   const Place place = locate(workspace.table, batch, batch.tile_count - 1 - blockIdx.x);
   if (skip) return;
-  visit_elements<Variant, TileShape>(workspace, place,
-                                     [](const auto& at) { apply_pass<Rule>(at); });
+  visit_window<Rule, Variant, TileShape>(
+      workspace, place, [](const auto& row, auto window) { apply_pass(row, window); });
 }
 
 template <class Rule, class Variant>

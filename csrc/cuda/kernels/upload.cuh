@@ -1,7 +1,7 @@
-// Fetches the step's table from pinned host memory, and zeroes what lies after it.
+// Fetches the update's table from pinned host memory, and zeroes what lies after it.
 //
-// Gradients move between steps, so the table travels every time. As kernel arguments it would need
-// more launches for more tensors, and a memcpy would cost two hand-overs with the copy engine.
+// Gradients move between updates, so the table travels every time. As kernel arguments it would
+// need more launches for more tensors, and a memcpy would cost two hand-overs with the copy engine.
 #pragma once
 
 #include "cuda/launch.cuh"

@@ -1,48 +1,76 @@
-// Adam and AdamW. With t the tensor's own step count:
+// Adam and AdamW. With t the tensor's own count:
 //
-//   g <- g * grad_factor + l2_decay * p
+//   g <- g + l2_decay * p
 //   m <- beta1 * m + (1 - beta1) * g
 //   v <- beta2 * v + (1 - beta2) * g^2
 //   u  = m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps) + decoupled_decay * p
-//   p <- p - lr * u
 //
-// AMSGrad puts the running maximum of v in the denominator.
+// AMSGrad keeps the running maximum of v as a third moment, and puts that in the denominator.
 #pragma once
 
-#include "kernel/elements.h"
+#include "kernel/rules/rule.h"
 
 namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
 
 struct Adam {
   static constexpr const char* kName = "adam";
+  static constexpr int kMoments = 2, kMostMoments = 3;
   static constexpr bool kLayerwise = false;
 
-  template <class Real>
-  FUSEDOPT_INLINE static Moments<Real> advance(const Coefficients<Real>& c, bool amsgrad,
-                                               const Moments<Real>& old, Pack<Real> p,
-                                               Pack<Real> g) {
-    using P = Pack<Real>;
-    g = add_decay(g * P(c.grad_factor), c.l2_decay, p);
-    const P m = mad(P(c.beta1), old.m, P(c.gain1) * g);
-    const P v = mad(P(c.beta2), old.v, P(c.gain2) * g * g);
-    return {m, v, amsgrad ? select(old.max_v > v, old.max_v, v) : v};
-  }
+  using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Master, Float32Mirrored, Float16Master,
+                                  BFloat16Stochastic>;
+
+  struct Numbers {
+    FUSEDOPT_FIELDS(double, beta1, beta2, eps, weight_decay, decoupled, grad_averaging,
+                    correct_moments, correct_rate, eps_inside_sqrt);
+  };
 
   template <class Real>
-  FUSEDOPT_INLINE static Pack<Real> direction(const Coefficients<Real>& c,
-                                              const Moments<Real>& moments, Pack<Real> p) {
-    using P = Pack<Real>;
-    const P spread = root(moments.max_v + P(c.eps_inside));
-    const P denominator = mad(spread, P(c.unbias2_root), P(c.eps_outside));
-    return add_decay(moments.m * P(c.unbias1) / denominator, c.decoupled_decay, p);
+  struct Factors {
+    Real l2_decay, decoupled_decay;
+    Real beta1, gain1, beta2, gain2;
+    Real unbias1, unbias2_root;
+    Real eps_inside, eps_outside;
+  };
+
+  template <class Real, class AdamNumbers>
+  FUSEDOPT_INLINE static Factors<Real> derive(const AdamNumbers& n, uint64_t count, double& lr) {
+    const double unbias1 = 1 / (1 - power(n.beta1, count));
+    const double unbias2_root = 1 / ::sqrt(1 - power(n.beta2, count));
+    if (n.correct_rate) lr *= unbias1 / unbias2_root;
+    Factors<Real> f;
+    f.l2_decay = Real(n.decoupled ? 0 : n.weight_decay);
+    f.decoupled_decay = Real(n.decoupled ? n.weight_decay : 0);
+    f.beta1 = Real(n.beta1);
+    f.gain1 = Real(n.grad_averaging ? 1 - n.beta1 : 1);
+    f.beta2 = Real(n.beta2);
+    f.gain2 = Real(1 - n.beta2);
+    f.unbias1 = Real(n.correct_moments ? unbias1 : 1);
+    f.unbias2_root = Real(n.correct_moments ? unbias2_root : 1);
+    f.eps_inside = Real(n.eps_inside_sqrt ? n.eps : 0);
+    f.eps_outside = Real(n.eps_inside_sqrt ? 0 : n.eps);
+    return f;
   }
 
- private:
-  // Without decay an infinite weight must not put 0 * inf into the moments.
-  template <class Real>
-  FUSEDOPT_INLINE static Pack<Real> add_decay(Pack<Real> to, Real decay, Pack<Real> p) {
-    return decay != 0 ? mad(Pack<Real>(decay), p, to) : to;
+  template <class Real, class Moments>
+  FUSEDOPT_INLINE static Pack<Real> advance(const Factors<Real>& f, Moments& moments, Pack<Real> p,
+                                            Pack<Real> g) {
+    using P = Pack<Real>;
+    g = add_decay(g, f.l2_decay, p);
+    moments[0] = mad(P(f.beta1), moments[0], P(f.gain1) * g);
+    const P v = moments[1] = mad(P(f.beta2), moments[1], P(f.gain2) * g * g);
+    if constexpr (Moments::kCount == 3) moments[2] = select(moments[2] > v, moments[2], v);
+    return direction(f, moments, p);
+  }
+
+  template <class Real, class Moments>
+  FUSEDOPT_INLINE static Pack<Real> direction(const Factors<Real>& f, const Moments& moments,
+                                              Pack<Real> p) {
+    using P = Pack<Real>;
+    const P v = moments.has_optional ? moments[Moments::kCount - 1] : moments[1];
+    const P denominator = mad(root(v + P(f.eps_inside)), P(f.unbias2_root), P(f.eps_outside));
+    return add_decay(moments[0] * P(f.unbias1) / denominator, f.decoupled_decay, p);
   }
 };
 

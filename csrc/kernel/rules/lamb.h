@@ -4,8 +4,6 @@
 //   p <- p - lr * r * u
 #pragma once
 
-#include <cmath>
-
 #include "kernel/rules/adam.h"
 
 namespace fusedopt {
@@ -13,12 +11,32 @@ inline namespace FUSEDOPT_TARGET {
 
 struct Lamb : Adam {
   static constexpr const char* kName = "lamb";
+  static constexpr int kMostMoments = kMoments;
   static constexpr bool kLayerwise = true;
 
-  FUSEDOPT_INLINE static double trust_ratio(const Hyper& hyper, Squares<double> squares) {
+  // Each takes three kernels.
+  using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Master, Float32Mirrored>;
+
+  struct Numbers {
+    FUSEDOPT_FIELDS(double, beta1, beta2, eps, weight_decay, decoupled, grad_averaging,
+                    correct_moments, correct_rate, eps_inside_sqrt, min_ratio, max_ratio);
+  };
+
+  template <class Real>
+  struct Factors : Adam::Factors<Real> {
+    double min_ratio, max_ratio;
+  };
+
+  template <class Real>
+  FUSEDOPT_INLINE static Factors<Real> derive(const Numbers& n, uint64_t count, double& lr) {
+    return {Adam::derive<Real>(n, count, lr), n.min_ratio, n.max_ratio};
+  }
+
+  template <class Real>
+  FUSEDOPT_INLINE static double trust_ratio(const Factors<Real>& f, Squares<double> squares) {
     const double ratio = ::sqrt(squares.weight / squares.direction);
     if (!(ratio > 0 && ratio < HUGE_VAL)) return 1;
-    return ::fmin(::fmax(ratio, hyper.min_ratio), hyper.max_ratio);
+    return ::fmin(::fmax(ratio, f.min_ratio), f.max_ratio);
   }
 };
 

@@ -7,8 +7,12 @@
 namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
 
-struct MirrorFormat {
-  FUSEDOPT_INLINE static Stored split(Pack<float> weight, DType mirror) {
+struct Mirror {
+  FUSEDOPT_INLINE static Pack<float> join(const Stored& stored) {
+    return bit_cast<float>(stored.param);
+  }
+
+  FUSEDOPT_INLINE static Stored split(Pack<float> weight, DType mirror, const Rounding&) {
     return {bit_cast<uint32_t>(weight),
             mirror == DType::kBFloat16 ? to_bfloat16(weight) : to_float16(weight)};
   }

@@ -1,4 +1,7 @@
-// A storage format is a pair of functions between float32 weights and the bits of two arrays.
+// A format of weights is a pair of functions between float32 and the bits of two arrays:
+//
+//   join(stored)                          the weights
+//   split(weights, extra_dtype, rounding)  what to store
 #pragma once
 
 #include "kernel/array.h"

@@ -1,1 +1,6 @@
 """What every optimizer class shares: options, state, checkpoints and the step itself."""
+
+from .optimizer import FusedOptimizer, Params
+from .options import options_among
+
+__all__ = ["FusedOptimizer", "Params", "options_among"]

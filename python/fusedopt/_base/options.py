@@ -1,14 +1,19 @@
-"""Refuses options of the wrong type, and combinations that make no sense."""
+"""Makes a group's options plain values, and refuses those that make no sense."""
+
+from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._engine.hyper import Hyper, checked
-from .._engine.native import Group
+from .._engine import Group
 
-_STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)
+STATE_DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+_PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype)
 _SWITCHES = (
     "always_adapt",
     "amp_scaling",
@@ -22,10 +27,55 @@ _SWITCHES = (
 )
 
 
+def options_among(arguments: dict[str, Any], only_if_set: Sequence[str] = ()) -> dict[str, Any]:
+    """The options in a constructor's `locals()`, so that its signature is their only list.
+
+    torch.distributed.checkpoint demands every key of a group from a checkpoint. So an option that
+    a released class lacked is left out unless it is set.
+    """
+    left_out = {"self", "params", "__class__", *(k for k in only_if_set if not arguments[k])}
+    return {key: value for key, value in arguments.items() if key not in left_out}
+
+
+def plain(value: Any) -> Any:
+    """Builtins in place of NumPy's values and a config tool's containers.
+
+    Those can drag a whole config into a checkpoint, and stop it loading with `weights_only`.
+    """
+    if type(value) in _PLAIN or isinstance(value, Tensor):
+        return value
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    for kind in (float, int, str):
+        if isinstance(value, kind):
+            return value.__getnewargs__()[0]
+    if isinstance(value, Mapping):
+        return {plain(key): plain(value[key]) for key in value}
+    if isinstance(value, Sequence):
+        return tuple(map(plain, value)) if isinstance(value, tuple) else list(map(plain, value))
+    return value
+
+
+def make_plain(group: Group) -> None:
+    group.update({key: plain(value) for key, value in group.items() if key != "params"})
+
+
+def dtype_name(dtype: object) -> str | None:
+    """For a `state_dtype`, given as a torch.dtype or by name."""
+    if dtype is None:
+        return None
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    name = str(getattr(torch, _SHORT_NAMES.get(name, name), name)).removeprefix("torch.")
+    if name not in STATE_DTYPES:
+        raise ValueError(f"state_dtype must be one of {', '.join(STATE_DTYPES)}, not {dtype!r}")
+    return name
+
+
+_SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+
+
 def check_options(group: Group) -> None:
-    betas = group["betas"]
-    if not hasattr(betas, "__len__") or len(betas) != 2:
-        raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
+    """What no update could run with."""
     for name in _SWITCHES:
         # The string "False", as a config file may give it, would switch the option on.
         if group.get(name) not in (True, False, None):
@@ -37,40 +87,21 @@ def check_options(group: Group) -> None:
     seed = group.get("seed", 0)
     if not isinstance(seed, int) or not 0 <= seed < 2**64:
         raise ValueError(f"seed must be an int from 0 to 2**64 - 1, not {seed!r}")
-    state_dtype = group.get("state_dtype")
-    if state_dtype not in _STATE_DTYPES:
-        raise ValueError(f"state_dtype must be one of {_STATE_DTYPES}, not {state_dtype!r}")
-    if state_dtype == torch.float16:
+    dtype_name(group.get("state_dtype"))
+
+
+def check_choice(group: Group) -> None:
+    """What would run, but cannot be what was meant. A checkpoint is not held to this."""
+    state_dtype = dtype_name(group.get("state_dtype"))
+    if state_dtype == "float16":
         warnings.warn(
             "in float16 the second moment of a gradient below 0.005 rounds to zero, and the "
             "updates then grow without bound; state_dtype=torch.bfloat16 has the same size",
             stacklevel=2,
         )
     both = group.get("stochastic_rounding") and group.get("master_weights")
-    if both and state_dtype != torch.bfloat16:
+    if both and state_dtype != "bfloat16":
         raise ValueError(
             "stochastic_rounding has nothing to round: master_weights keeps the weights exact. "
             "Drop one of them, or set state_dtype=torch.bfloat16 to round the moments"
         )
-
-
-def check_numbers(hyper: Hyper) -> None:
-    """Unlike the check on each step, this one also reads values that are on a GPU."""
-    lr, beta1, beta2 = (value.cpu() if isinstance(value, Tensor) else value for value in hyper[:3])
-    checked(hyper._replace(lr=lr, beta1=beta1, beta2=beta2))
-
-
-def check_capturable(groups: list[Group], hypers: list[Hyper]) -> None:
-    for group, hyper in zip(groups, hypers, strict=True):
-        if not group.get("capturable"):
-            raise RuntimeError(
-                "step() was called during a CUDA graph capture, but the optimizer was not made "
-                "with capturable=True"
-            )
-        if any(isinstance(value, Tensor) and value.is_cpu for value in hyper[:4]):
-            raise RuntimeError(
-                "a CUDA graph cannot follow a tensor lr or beta that is on the CPU; "
-                "make it on the parameters' device"
-            )
-        if any(param.is_cpu and param.grad is not None for param in group["params"]):
-            raise RuntimeError("a CUDA graph cannot update parameters that are on the CPU")

@@ -1,1 +1,18 @@
 """Shards, collectives, and the wrappers that stand between a model and its optimizer."""
+
+from .collectives import is_distributed
+from .dtensor import is_dtensor, misfit, placed_like, shard_like
+from .inner import inner
+from .unwrapping import Unwrapped
+from .wrappers import check_norms_are_whole
+
+__all__ = [
+    "Unwrapped",
+    "check_norms_are_whole",
+    "inner",
+    "is_distributed",
+    "is_dtensor",
+    "misfit",
+    "placed_like",
+    "shard_like",
+]

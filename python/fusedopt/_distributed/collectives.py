@@ -1,5 +1,7 @@
 """Sums over the ranks of a device mesh, each in one all-reduce per dimension of the mesh."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,6 +13,10 @@ from torch import Tensor
 from .dtensor import Mesh
 
 
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 class Span(NamedTuple):
     """The ranks that differ from this one only along `dims` of `mesh`."""
 
@@ -18,7 +24,7 @@ class Span(NamedTuple):
     dims: tuple[int, ...]
 
     @classmethod
-    def whole(cls, mesh: Mesh) -> "Span":
+    def whole(cls, mesh: Mesh) -> Span:
         return cls(mesh, tuple(range(mesh.ndim)))
 
     @property
@@ -42,7 +48,7 @@ class Span(NamedTuple):
             flat /= divisor
         self.sum_in_place(flat)
         pieces = flat.split([tensor.numel() for tensor in tensors])
-        return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+        return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors)]
 
 
 def accumulate(total: Tensor, terms: Iterable[Tensor], weight: float = 1.0) -> None:

@@ -1,19 +1,15 @@
 """Looks inside DTensors without importing them, which takes a second."""
 
-import sys
+from __future__ import annotations
+
 from typing import Any
 
 from torch import Tensor
 
+from .._compat import dtensor_class, dtensor_like
+
 Mesh = Any  # A DeviceMesh.
 Spec = Any  # A DTensor's `_spec`: its mesh and its placements.
-
-
-def dtensor_class() -> Any:
-    """None until someone has imported it."""
-    module = sys.modules.get("torch.distributed.tensor._api")
-    module = module or sys.modules.get("torch.distributed._tensor.api")  # Before torch 2.5.
-    return getattr(module, "DTensor", None)
 
 
 def is_dtensor(value: Any) -> bool:
@@ -32,15 +28,32 @@ def local(value: Any) -> Tensor:
 
 
 def shard_if_placed(value: Any, spec: Spec) -> Tensor | None:
-    """The shard of a DTensor that is spread as `spec` says, and None for anything else."""
+    """The shard of a DTensor that is spread as `spec` says, and None for anything else.
+
+    Without a spec it is the other way round: anything but a DTensor is its own shard.
+    """
     own = getattr(value, "_spec", None)
     if own is spec or (
         own is not None
+        and spec is not None
         and own.placements == spec.placements
         and (own.mesh is spec.mesh or own.mesh == spec.mesh)
     ):
         return local(value)
     return None
+
+
+def placed_like(param: Tensor, shard: Tensor) -> Tensor:
+    """If `param` is a DTensor, one that is spread like it and has this shard here."""
+    placed: Tensor = dtensor_like(param, shard) if is_dtensor(param) else shard
+    return placed
+
+
+def shard_like(param: Any, value: Any) -> Tensor:
+    """The part of `value` that goes with this rank's part of `param`. It must not be a misfit."""
+    if is_dtensor(param) and value.placements != param.placements:
+        value = value.redistribute(placements=param.placements)
+    return local(value)
 
 
 def misfit(value: Any, param: Any) -> str | None:

@@ -1,5 +1,7 @@
 """Completes gradients of which each rank holds one term, as sequence parallelism leaves them."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +24,7 @@ def completed(params: Mapping[int, Any]) -> dict[int, Tensor]:
             batches.setdefault((*pending, term.dtype, term.device), {})[index] = term
     grads: dict[int, Tensor] = {}
     for (span, divisor, _, _), terms in batches.items():
-        grads.update(zip(terms, span.summed(list(terms.values()), divisor), strict=True))
+        grads.update(zip(terms, span.summed(list(terms.values()), divisor)))
     return grads
 
 
@@ -31,7 +33,7 @@ def _pending_sum(param: Any) -> tuple[Span, int] | None:
     if misfit(param.grad, param):
         return None
     reductions = {}
-    for dim, (ours, theirs) in enumerate(zip(param.placements, param.grad.placements, strict=True)):
+    for dim, (ours, theirs) in enumerate(zip(param.placements, param.grad.placements)):
         if ours == theirs:
             continue
         # Subclasses of Partial need more than a sum.

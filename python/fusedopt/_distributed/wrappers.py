@@ -3,14 +3,14 @@
 Such pieces look like plain tensors, and nothing says which ranks hold the rest.
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Container, Sequence
 from types import FrameType
 
-import torch.distributed as dist
-
-from .._base.errors import refused
-from .._engine.native import Group
+from .._engine import Group, has_other_ranks, refused
+from .collectives import is_distributed
 
 _FSDP1 = "torch.distributed.fsdp"
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
@@ -22,7 +22,7 @@ _DEEPSPEED_PARTITIONERS = (
 
 
 def check_norms_are_whole(groups: Sequence[Group], clips: bool, layerwise: bool) -> None:
-    if not ((clips or layerwise) and dist.is_available() and dist.is_initialized()):
+    if not is_distributed():
         return
     if _FSDP1 in sys.modules:
         _check_fsdp1(groups, layerwise)
@@ -44,7 +44,7 @@ def check_norms_are_whole(groups: Sequence[Group], clips: bool, layerwise: bool)
 def _check_fsdp1(groups: Sequence[Group], layerwise: bool) -> None:
     params = [param for group in groups for param in group["params"]]
     for index in [i for i, param in enumerate(params) if hasattr(param, "_fsdp_flattened")]:
-        split = dist.get_world_size() > 1
+        split = has_other_ranks()
         if layerwise and (split or hasattr(params[index], "_is_flat_param")):
             raise refused(
                 groups,

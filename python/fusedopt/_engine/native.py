@@ -1,27 +1,32 @@
-"""The interface of a native backend. csrc/binding/step.h and part.h describe each method."""
+"""The interface of a native backend. csrc/binding/update.h and part.h describe each method."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from .hyper import Hyper, Scalar, Storage
+from .settings import Scalar
 
 CPU = -1
 
 Group = dict[str, Any]
 Entry = dict[str, Any]  # One parameter's state.
 State = dict[Tensor, Entry]
-Columns = Mapping[str, list[Any]]
-Refusal = tuple[int, str, str]  # The parameter's index, the tensor's role, and what is wrong.
+Refusal = tuple[int, str, str]  # The parameter's index, the tensor's key, and what is wrong.
+Place = Callable[[Scalar], Scalar]
 
 
-class Part(Protocol):
+class NativePart(Protocol):
     device: int
     sharding: int
 
     def __len__(self) -> int: ...
-    def plan(self, rule: str, hypers: Sequence[Hyper], stream: int, threads: int, /) -> int: ...
+    def plan_for_cpu(self, rule: str, rates: list[Any], place: Place, threads: int, /) -> int: ...
+    def plan_for_gpu(
+        self, rule: str, rates: list[Any], place: Place, stream: int, exclusive: bool, /
+    ) -> int: ...
     def start(self, workspace: Tensor | None, /) -> None: ...
     def sum_grad_squares(self, grad_scale: Scalar, total: Tensor, /) -> None: ...
     def update(
@@ -32,19 +37,18 @@ class Part(Protocol):
         grad_norm: Tensor | None,
         trust_ratios: Tensor | None,
         shard_squares: Tensor | None,
+        skips: int,
         /,
     ) -> None: ...
     def finish_shards(self) -> None: ...
 
 
-class Step(Protocol):
+class NativeUpdate(Protocol):
     refusals: list[Refusal]
-    parts: list[Part]
+    parts: list[NativePart]
 
-    def add_group(
-        self, group: int, storage: Storage, first_index: int, params: list[Tensor], state: State, /
-    ) -> None: ...
+    def add_params(self, lists: list[list[Any]], state: State, /) -> None: ...
     def add_columns(
-        self, group: int, storage: Storage, indices: list[int], columns: Columns, sharding: int, /
+        self, group: int, indices: list[int], columns: Mapping[str, list[Any]], sharding: int, /
     ) -> None: ...
     def mark_written(self) -> None: ...

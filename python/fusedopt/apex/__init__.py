@@ -3,21 +3,24 @@
 They have Apex's arguments, defaults and checkpoints: float32 moments, and one step count per group.
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base.optimizer import FusedOptimizer, Params, options_among
-from .._engine.hyper import Hyper, Scalar, Storage
-from .._engine.launch import Rule
-from .._engine.native import Group
+from .._adam import AdamRule
+from .._base import Params, options_among
+from .._compat import never_compiled
+from .._engine import Group, Scalar, Storage
 from .._lamb import LayerwiseOptimizer
 
 __all__ = ["FusedAdam", "FusedLAMB"]
 
 
-class _ApexOptimizer(FusedOptimizer):
+class _ApexOptimizer(AdamRule):
+    _own_options = (*LayerwiseOptimizer._own_options, "grad_averaging", "step")
     _fixed_options = ("amsgrad", "decoupled_weight_decay")
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
@@ -29,16 +32,17 @@ class _ApexOptimizer(FusedOptimizer):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.defaults["set_grad_none"] if set_to_none is None else set_to_none)
 
-    def _hyper(self, group: Group) -> Hyper:
-        hyper = super()._hyper(group)
-        return hyper._replace(
-            step=group.get("step", 0) + 1.0, grad_averaging=group.get("grad_averaging", True)
-        )
+    def _numbers(self, options: Group) -> dict[str, Any]:
+        return {
+            **super()._numbers(options),
+            "count": options.get("step", 0) + 1.0,
+            "grad_averaging": options.get("grad_averaging", True),
+        }
 
     def _storage(self, group: Group) -> Storage:
-        return super()._storage(group)._replace(own_step=False, state_dtype=torch.float32)
+        return super()._storage(group)._replace(count_key=None, moment_dtype="float32")
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def _update(self) -> None:
         for group in self.param_groups:
             if group.get("capturable") and group["params"]:
@@ -46,6 +50,8 @@ class _ApexOptimizer(FusedOptimizer):
                 if count is not group.get("step") or count.device != group["params"][0].device:
                     group["step"] = count.to(group["params"][0].device).reshape(1)
         super()._update()
+
+    def _on_launch(self) -> None:
         found_inf = getattr(self, "found_inf", None)
         for group in self.param_groups:
             count = group.setdefault("step", 0)
@@ -57,8 +63,6 @@ class _ApexOptimizer(FusedOptimizer):
 
 class FusedAdam(_ApexOptimizer):
     """`apex.optimizers.FusedAdam`."""
-
-    _rule = Rule("adam")
 
     def __init__(
         self,

@@ -1,57 +1,62 @@
 """DeepSpeed's update rules, and one multi-tensor step of fusedopt's that applies them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base.collect import filled_step
-from .._base.errors import cause_of, describe
-from .._engine.hyper import (
-    CORRECT_MOMENTS,
-    CORRECT_NOTHING,
-    CORRECT_STEP_SIZE,
-    Hyper,
+from .._engine import (
+    Columns,
+    Group,
+    Outcome,
+    Rule,
     Scalar,
+    Settings,
     Storage,
-    checked,
+    Update,
+    cause_of,
+    describe,
+    rules,
 )
-from .._engine.launch import Launch, Outcome, Request, Rule
-from .._engine.native import Columns, Group, Part, Refusal, State, Step
 
-ADAM = Rule("adam")
-LAMB = Rule("lamb", layerwise=True)
+ADAM, LAMB = rules.ADAM, rules.LAMB
 
 # DeepSpeed counts steps itself, in Python.
-_PLAIN = Storage(own_step=False)
-_MIRRORED = Storage(own_step=False, mirror=True)
+_PLAIN = Storage(ADAM.moments, count_key=None)
 
 
-def adam_hyper(group: Group, step: Any, decoupled: object) -> Hyper:
-    correction = CORRECT_MOMENTS if group["bias_correction"] else CORRECT_NOTHING
-    return _hyper(group, step, correction=correction, decoupled=bool(decoupled))
+def adam_settings(group: Group, step: Any, decoupled: object) -> Settings:
+    corrects = float(bool(group["bias_correction"]))
+    return _settings(ADAM, group, step, correct_moments=corrects, decoupled=float(bool(decoupled)))
 
 
-def lamb_hyper(group: Group, step: Any, eps_mode: int) -> Hyper:
-    return _hyper(
+def lamb_settings(group: Group, step: Any, eps_mode: int) -> Settings:
+    return _settings(
+        LAMB,
         group,
         step,
-        correction=CORRECT_STEP_SIZE if group["bias_correction"] else CORRECT_NOTHING,
+        correct_moments=0.0,
+        correct_rate=float(bool(group["bias_correction"])),
         min_ratio=float(group["min_coeff"]),
         max_ratio=float(group["max_coeff"]),
-        eps_inside_sqrt=eps_mode == 0,
+        eps_inside_sqrt=float(eps_mode == 0),
     )
 
 
-def _hyper(group: Group, step: Any, **options: Any) -> Hyper:
+def _settings(rule: Rule, group: Group, step: Any, **numbers: Any) -> Settings:
     beta1, beta2 = group["betas"]
-    decay = group["weight_decay"] or 0.0  # An int 0 would miss the quick check.
-    hyper = Hyper(group["lr"], beta1, beta2, float(step), group["eps"], decay, **options)
-    # DeepSpeed's ops take any rate, and a schedule that ends at zero can round to just below it.
-    if isinstance(hyper.lr, float) and hyper.lr < 0.0:
-        return checked(hyper._replace(lr=-hyper.lr))._replace(lr=float(hyper.lr))
-    return checked(hyper)
+    shared = {"eps": group["eps"], "weight_decay": group["weight_decay"]}
+    return rule.settings(_PLAIN, count=float(step), beta1=beta1, beta2=beta2, **shared, **numbers)
+
+
+def writing(columns: Mapping[str, object], settings: Settings) -> Settings:
+    """The settings that also write the 16-bit copies, if the columns have any."""
+    if "mirror" not in columns:
+        return settings
+    return settings._replace(storage=settings.storage._replace(weight_keys=("mirror",)))
 
 
 def divisor_for(factor: float) -> float:
@@ -64,65 +69,34 @@ def is_16_bit_copy(tensor: Tensor) -> bool:
     return tensor.element_size() == 2 and tensor.numel() > 0
 
 
-class Batch:
-    """The tensors of one step. Nothing is written before `run`."""
+def run(update: Update, grad_scale: Scalar = 1.0) -> Outcome | None:
+    """Returns None, with nothing written, if the kernels cannot take a tensor as it is.
 
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
-        self._hypers: list[Hyper] = []
-        self._fills: list[Callable[[Step], None]] = []
-        self.size = 0
-        self.refusals: list[Refusal] = []
-
-    def add_group(self, hyper: Hyper, params: list[Tensor], state: State) -> None:
-        """The backend looks up the gradients and the state, which is the quickest way."""
-        number, first = len(self._hypers), self.size
-        self._add(hyper, len(params), lambda s: s.add_group(number, _PLAIN, first, params, state))
-
-    def add_columns(self, hyper: Hyper, columns: Columns, indices: Sequence[int]) -> None:
-        """`indices` are the places of these parameters among the trust ratios."""
-        number, storage = len(self._hypers), _MIRRORED if "mirror" in columns else _PLAIN
-        self._add(
-            hyper, len(indices), lambda s: s.add_columns(number, storage, [*indices], columns, 0)
-        )
-
-    def run(self, grad_scale: Scalar = 1.0) -> Outcome | None:
-        """Returns None, with nothing written, if the kernels cannot take a tensor as it is."""
-        step = filled_step(self._fill)
-        self.refusals = step.refusals
-        if self.refusals:
-            return None
-        request = Request(self._rule, self._hypers, self.size, grad_scale)
-        return Launch(cast(Step, _UnseenByAutograd(step.parts)), request).run()
-
-    def _add(self, hyper: Hyper, count: int, fill: Callable[[Step], None]) -> None:
-        self._hypers.append(hyper)
-        self._fills.append(fill)
-        self.size += count
-
-    def _fill(self, step: Step) -> None:
-        for fill in self._fills:
-            fill(step)
+    DeepSpeed's ops bump no version counter, so scripts may step between forward and backward.
+    """
+    if update.refusals:
+        return None
+    update.plan(grad_scale)
+    return update.run()
 
 
-class _UnseenByAutograd(NamedTuple):
-    """DeepSpeed's ops bump no version counter, so scripts may step between forward and backward."""
-
-    parts: list[Part]
-
-    def mark_written(self) -> None:
-        pass
-
-
-def update(rule: Rule, hyper: Hyper, columns: Columns, grad_scale: Scalar = 1.0) -> Outcome:
+def update(
+    rule: Rule,
+    lr: Scalar,
+    settings: Settings,
+    columns: Mapping[str, list[Tensor]],
+    grad_scale: Scalar = 1.0,
+) -> Outcome:
     """Steps what an op was given. Like DeepSpeed's, it asks only for equal numbers of elements."""
     params = columns["param"]
     columns = {role: list(tensors) for role, tensors in columns.items()}
-    batch = Batch(rule)
-    batch.add_columns(hyper, columns, range(len(params)))
+    given = [Columns(0, list(range(len(params))), columns)]
     stand_ins: dict[tuple[str, int], Tensor] = {}
-    while (outcome := batch.run(grad_scale)) is None:
-        for index, role, fault in batch.refusals:
+    while True:
+        attempt = Update(rule, [lr], [writing(columns, settings)], columns=given)
+        if (outcome := run(attempt, grad_scale)) is not None:
+            break
+        for index, role, fault in attempt.refusals:
             param, tensor = params[index], columns[role][index]
             if role == "param" or (role, index) in stand_ins or not _can_stand_in(param, tensor):
                 cause = cause_of(role, fault)

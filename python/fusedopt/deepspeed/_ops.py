@@ -1,13 +1,14 @@
 """What DeepSpeed gets in place of its compiled modules. It passes every argument by position."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import ClassVar, NoReturn
 
 from torch import Tensor
 
-from .._engine.hyper import Hyper, Scalar
-from .._engine.native import Group
-from ._kernels import ADAM, LAMB, adam_hyper, divisor_for, is_16_bit_copy, lamb_hyper, update
+from .._engine import Group, Scalar, Settings
+from ._kernels import ADAM, LAMB, adam_settings, divisor_for, is_16_bit_copy, lamb_settings, update
 from ._switch import VARIABLE
 
 
@@ -40,8 +41,8 @@ class FusedAdamOp(Op):
         /,
     ) -> None:
         group = _group(lr, beta1, beta2, eps, weight_decay, bias_correction)
-        columns = dict(zip(("grad", "param", "exp_avg", "exp_avg_sq"), tensor_lists, strict=True))
-        update(ADAM, adam_hyper(group, step, decoupled), columns)
+        columns = dict(zip(("grad", "param", "exp_avg", "exp_avg_sq"), tensor_lists))
+        update(ADAM, lr, adam_settings(group, step, decoupled), columns)
 
 
 class CpuAdamOp(Op):
@@ -89,11 +90,11 @@ class CpuAdamOp(Op):
         copy: Tensor | None = None,
         /,
     ) -> int:
-        hyper = self.hyper(
+        settings = self.settings(
             optimizer, _group(lr, beta1, beta2, eps, weight_decay, bias_correction), step
         )
         columns = _columns(param, grad, exp_avg, exp_avg_sq, copy)
-        update(ADAM, hyper, columns, divisor_for(grad_factor))
+        update(ADAM, lr, settings, columns, divisor_for(grad_factor))
         return 0
 
     # These are the same function without its last arguments.
@@ -109,10 +110,10 @@ class CpuAdamOp(Op):
         """Pieces may start anywhere, since no result depends on it. This keeps them aligned."""
         return 64
 
-    def hyper(self, optimizer: int, group: Group, step: float) -> Hyper:
+    def settings(self, optimizer: int, group: Group, step: float) -> Settings:
         if optimizer not in self._decoupled:
             raise RuntimeError(f"cpu_adam has no optimizer {optimizer}; create_adam makes one")
-        return adam_hyper(group, step, self._decoupled[optimizer])
+        return adam_settings(group, step, self._decoupled[optimizer])
 
 
 class FusedLambOp(Op):
@@ -142,7 +143,9 @@ class FusedLambOp(Op):
         group = _group(lr, beta1, beta2, eps, weight_decay, bias_correction)
         group.update(max_coeff=max_coeff, min_coeff=min_coeff)
         columns = _columns(param, grad, exp_avg, exp_avg_sq, copy if is_16_bit_copy(copy) else None)
-        return update(LAMB, lamb_hyper(group, step, eps_mode), columns, grad_scale).trust_ratios
+        return update(
+            LAMB, lr, lamb_settings(group, step, eps_mode), columns, grad_scale
+        ).trust_ratios
 
 
 def _group(

@@ -5,6 +5,8 @@ step, an unusual argument or a bad tensor, it changes nothing and returns False.
 method then runs, and calls the op. So DeepSpeed alone creates state and words its own errors.
 """
 
+from __future__ import annotations
+
 import functools
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,10 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine.hyper import Hyper, Scalar
-from .._engine.launch import Rule
-from .._engine.native import Entry, Group, State
-from ._kernels import ADAM, LAMB, Batch, adam_hyper, divisor_for, is_16_bit_copy, lamb_hyper
+from .._engine import Columns, Entry, Group, Outcome, Rule, Scalar, Settings, State, Update
+from ._kernels import (
+    ADAM,
+    LAMB,
+    adam_settings,
+    divisor_for,
+    is_16_bit_copy,
+    lamb_settings,
+    run,
+    writing,
+)
 from ._ops import CpuAdamOp, FusedAdamOp, FusedLambOp
 
 Shortcut = Callable[..., bool]
@@ -53,7 +62,7 @@ def fused_adam(optimizer: Any, *unusual: object, **unusual_named: object) -> boo
     op = getattr(optimizer.multi_tensor_adam, "__self__", None)
     if unusual or unusual_named or not isinstance(op, FusedAdamOp):
         return False
-    batch, counters = Batch(ADAM), []
+    rates, settings, lists, counters = [], [], [], []
     for group in optimizer.param_groups:
         if group["params"] and "step" not in group:
             return False
@@ -63,10 +72,11 @@ def fused_adam(optimizer: Any, *unusual: object, **unusual_named: object) -> boo
         counter = optimizer.state.get(params[-1])
         if not counter or {param.dtype for param in params} not in _FUSED_ADAM_DTYPES:
             return False
-        hyper = adam_hyper(group, counter["step"] + 1, optimizer.adam_w_mode)
-        batch.add_group(hyper, params, optimizer.state)
+        rates.append(group["lr"])
+        settings.append(adam_settings(group, counter["step"] + 1, optimizer.adam_w_mode))
+        lists.append(params)
         counters.append(counter)
-    if batch.run() is None:
+    if run(Update(ADAM, rates, settings, lists, optimizer.state)) is None:
         return False
     _advance(counters)
     return True
@@ -80,8 +90,8 @@ def cpu_adam(optimizer: Any, grad_scale: float = 1.0, bf16_copy: object = None) 
     for group in optimizer.param_groups:
         columns = _columns_of(group)
         on_cpu = all(param.is_cpu for param in columns["param"])
-        hyper_at = functools.partial(op.hyper, optimizer.opt_id, group)
-        if not on_cpu or not batch.add(columns, optimizer.state, hyper_at):
+        settings_at = functools.partial(op.settings, optimizer.opt_id, group)
+        if not on_cpu or not batch.add(group["lr"], columns, optimizer.state, settings_at):
             return False
     if batch.run(divisor_for(grad_scale)) is None:
         return False
@@ -111,8 +121,10 @@ def fused_lamb(
             complete = all(len(column) == len(group["params"]) for column in columns.values())
             if not complete or not all(map(is_16_bit_copy, columns.get("mirror", []))):
                 return False
-        hyper_at = functools.partial(lamb_hyper, group, eps_mode=optimizer.eps_mode)
-        if group["max_grad_norm"] > 0 or not batch.add(columns, optimizer.state, hyper_at):
+        settings_at = functools.partial(lamb_settings, group, eps_mode=optimizer.eps_mode)
+        if group["max_grad_norm"] > 0 or not batch.add(
+            group["lr"], columns, optimizer.state, settings_at
+        ):
             return False
     outcome = batch.run(scale)
     if outcome is None or outcome.trust_ratios is None:
@@ -123,15 +135,22 @@ def fused_lamb(
     return True
 
 
-class _CountedBatch(Batch):
+class _CountedBatch:
     """For the classes that keep a step count with every parameter."""
 
     def __init__(self, rule: Rule) -> None:
-        super().__init__(rule)
+        self._rule = rule
+        self._rates: list[Scalar] = []
+        self._settings: list[Settings] = []
+        self._columns: list[Columns] = []
         self.entries: list[Entry] = []
 
     def add(
-        self, columns: dict[str, list[Any]], state: State, hyper_at: Callable[[float], Hyper]
+        self,
+        lr: Scalar,
+        columns: dict[str, list[Any]],
+        state: State,
+        settings_at: Callable[[float], Settings],
     ) -> bool:
         """Returns False if a parameter has no state yet, or is listed twice."""
         entries: list[Any] = list(map(state.get, columns["param"]))
@@ -147,9 +166,16 @@ class _CountedBatch(Batch):
             share = columns
             if len(places) < len(entries):
                 share = {role: [column[i] for i in places] for role, column in columns.items()}
-            self.add_columns(hyper_at(count + 1), share, [len(self.entries) + i for i in places])
+            indices = [len(self.entries) + i for i in places]
+            self._columns.append(Columns(len(self._rates), indices, share))
+            self._rates.append(lr)
+            self._settings.append(writing(share, settings_at(count + 1)))
         self.entries += entries
         return True
+
+    def run(self, grad_scale: Scalar) -> Outcome | None:
+        update = Update(self._rule, self._rates, self._settings, columns=self._columns)
+        return run(update, grad_scale)
 
 
 def _with_gradients(group: Group) -> list[Tensor]:

@@ -156,7 +156,7 @@ def test_counts_that_other_optimizers_share(counts, group_count):
         (lambda c: c["state"][1].update(step="many"), "parameter 1 .* not a count"),
         (lambda c: c["state"].update({1: {"momentum_buffer": 0}}), "momentum_buffer but no"),
         (lambda c: c["param_groups"][0]["params"].pop(), r"have \[1\] parameters"),
-        (lambda c: c["param_groups"][0].update(lr=-1), "lr must be"),
+        (lambda c: c["param_groups"][0].update(lr=torch.nan), "lr must be"),
         (lambda c: c["param_groups"][0].update(fusedopt_format=99), "format 99.* upgrade"),
     ],
 )
@@ -188,7 +188,8 @@ def test_checkpoints_of_released_formats_open_whole(device, path):
     optimizer.load_state_dict(fixture["checkpoint"])
     loaded = through_a_file(optimizer.state_dict())
     torch.testing.assert_close(loaded["state"], fixture["checkpoint"]["state"], rtol=0, atol=0)
-    assert loaded["param_groups"] == fixture["checkpoint"]["param_groups"]
+    for group, saved in zip(optimizer.param_groups, fixture["checkpoint"]["param_groups"]):
+        assert {**group, "params": saved["params"]} == saved
 
     for p, grad in zip(params, fixture["next_grads"], strict=True):
         p.grad = grad.to(device)

@@ -1,13 +1,15 @@
 """Words the errors that name a parameter."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from .._engine.native import Group
+from .native import Group
 
-_ROLES = {"param": "it", "grad": "its gradient", "mirror": "its 16-bit copy"}
+_PHRASES = {"param": "it", "grad": "its gradient", "mirror": "its 16-bit copy"}
 
 
 def name_of(groups: Sequence[Group], index: int) -> str:
@@ -21,8 +23,8 @@ def name_of(groups: Sequence[Group], index: int) -> str:
     raise IndexError(index)
 
 
-def cause_of(role: str, fault: str) -> str:
-    return f"{_ROLES.get(role, f'its {role}')} {fault}"
+def cause_of(key: str, fault: str) -> str:
+    return f"{_PHRASES.get(key, f'its {key}')} {fault}"
 
 
 def refused(groups: Sequence[Group], index: int, cause: object) -> RuntimeError:

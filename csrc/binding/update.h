@@ -1,0 +1,60 @@
+// Collects the tensors of one update into Parts. Nothing is remembered from one update to the next:
+// gradients are reallocated, `.data` is rebound and groups are swapped between them.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "binding/part.h"
+#include "binding/row_builder.h"
+
+namespace fusedopt {
+
+class Update {
+ public:
+  // The settings of each group.
+  explicit Update(pybind11::list settings) : settings_(std::move(settings)) {}
+
+  // For each group a list of parameters, which are numbered on through all of them. Those that have
+  // a gradient are taken, with their entries in `state`. None keeps a place.
+  void add_params(const pybind11::list& lists, const pybind11::dict& state);
+
+  // Tensors given outright: for "param", "grad" and each key of the state a list as long as
+  // `indices`.
+  void add_columns(uint32_t group, const pybind11::list& indices, const pybind11::dict& columns,
+                   int sharding);
+
+  // (index, key, fault) for each parameter that was left out. Run no part unless it is empty.
+  const pybind11::list& refusals() const { return refusals_; }
+  const std::vector<std::shared_ptr<Part>>& parts() const { return parts_; }
+  void mark_written() { reader_.mark_written(); }
+
+ private:
+  struct Candidate {
+    ByRole tensors;
+    const Storage* storage;
+    uint32_t group, index;
+  };
+
+  template <class Find, class Read>
+  void in_chunks(size_t count, Find find, Read read);
+  const Storage& storage_of(uint32_t group);
+  void add(const Candidate& candidate, Fault grad_fault, int sharding);
+  Part& part_for(int device, int sharding);
+
+  const pybind11::list settings_;
+  std::unordered_map<PyObject*, Storage> storages_;  // Groups mostly share one.
+  Reader reader_;
+  RowBuilder builder_{reader_};
+  size_t still_to_come_ = 0;
+  pybind11::list refusals_;
+  std::vector<std::shared_ptr<Part>> parts_;
+};
+
+// The classes of all that is in these lists.
+pybind11::set types_among(const pybind11::list& lists);
+
+}  // namespace fusedopt

@@ -1,0 +1,37 @@
+#include "cuda/pinned.h"
+
+#include <mutex>
+#include <new>
+
+#include "core/executor.h"
+#include "cuda/device.h"
+
+namespace fusedopt::cuda {
+
+// Pinning is not allowed during a capture unless the thread declares it harmless.
+char* allocate_pinned(size_t bytes) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check(cudaThreadExchangeStreamCaptureMode(&mode));
+  void* memory;
+  const cudaError_t status = cudaHostAlloc(&memory, bytes, cudaHostAllocPortable);
+  check(cudaThreadExchangeStreamCaptureMode(&mode));
+  check(status);
+  return static_cast<char*>(memory);
+}
+
+Skips* lasting_skips(int device) {
+  constexpr size_t kPageBytes = 4096;
+  static std::mutex mutex;
+  static char* page;
+  static size_t used = kPageBytes;
+  const std::lock_guard lock(mutex);
+  if (used == kPageBytes) {
+    const DeviceGuard guard(device);
+    page = allocate_pinned(kPageBytes);
+    used = 0;
+  }
+  used += sizeof(Skips);
+  return new (page + used - sizeof(Skips)) Skips{};
+}
+
+}  // namespace fusedopt::cuda

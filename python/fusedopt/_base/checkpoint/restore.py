@@ -1,0 +1,110 @@
+"""Makes an optimizer's state from a checkpoint's, whichever optimizer saved it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor
+
+from ..._distributed import inner
+from ..._engine import Entry, Group, Rule, State, Storage, name_of, rules
+from ..conform import conformed
+from ..slots import StateError
+from .groups import FORMAT_KEY
+
+_ALL_MOMENTS = {key for rule in rules.ALL for key in rule.moments}
+
+
+def restored_state(
+    rule: Rule,
+    groups: Sequence[Group],
+    checkpoint: dict[str, Any],
+    storage_of: Callable[[Group], Storage],
+    missing_count: int | None,
+) -> State:
+    """A copy, on the parameters' devices. Groups that keep the count themselves are given it."""
+    unclaimed = dict(checkpoint["state"])
+    _check_keys(unclaimed, checkpoint["param_groups"])
+    state: dict[Any, Entry] = defaultdict(dict)
+    index = 0
+    for group, saved in zip(groups, checkpoint["param_groups"]):
+        storage = storage_of(group)
+        originals = [unclaimed.pop(key, {}) for key in saved["params"]]
+        entries = _with_own_counts(saved, originals, missing_count)
+        if not storage.count_key:
+            counts = [entry.pop("step") for entry in entries if "step" in entry]
+            group["step"] = max(map(_whole_count, counts or [saved.get("step", 0)]))
+        elif any(entry and "step" not in entry for entry in originals):
+            group.pop("step", None)  # It has moved into the entries.
+        for param, entry in zip(group["params"], entries):
+            try:
+                if entry:
+                    state[param] = _restored(rule, param, entry, storage, FORMAT_KEY not in saved)
+            except StateError as error:
+                raise ValueError(
+                    f"the checkpoint does not fit {name_of(groups, index)}: {error}"
+                ) from None
+            index += 1
+    state.update(unclaimed)  # As in torch, state that belongs to no parameter is kept.
+    return state
+
+
+def _restored(rule: Rule, param: Tensor, entry: Entry, storage: Storage, foreign: bool) -> Entry:
+    if rule.moments[0] not in entry:
+        raise StateError(f"its state has {', '.join(map(str, entry))} but no {rule.moments[0]}")
+    if foreign and (others := sorted(_ALL_MOMENTS.intersection(entry).difference(rule.moments))):
+        raise StateError(f"its state has {others[0]}, which belongs to another update rule")
+    result = conformed(param, entry, storage, copy=True, foreign=foreign)
+    for key, value in result.items():
+        if value is entry.get(key):
+            result[key] = _following(param, value)
+    return result
+
+
+def _following(param: Tensor, value: Any) -> Any:
+    """A copy of a user's own state, on the parameter's device."""
+    if isinstance(value, Tensor):
+        return value.detach().to(inner(param).device, copy=True)
+    if type(value) is dict:
+        return {key: _following(param, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_following(param, item) for item in value)
+    return deepcopy(value)
+
+
+def _check_keys(state: dict[Any, Entry], saved_groups: Sequence[Group]) -> None:
+    """Otherwise all of that state would be taken for nobody's, and training would start afresh."""
+    keys = {key for group in saved_groups for key in group["params"]}
+    spelt = {str(key): key for key in keys}
+    for key in state.keys() - keys:
+        if isinstance(key, (int, str)) and str(key) in spelt:
+            raise ValueError(
+                f"the checkpoint's state has the key {key!r}, but its groups list "
+                f"{spelt[str(key)]!r}; has it been through JSON, which turns keys into strings?"
+            )
+
+
+def _whole_count(count: Any) -> int:
+    if not 0 <= count < math.inf:
+        raise ValueError(f"the checkpoint's step is {count!r}, not a count")
+    return int(count)
+
+
+def _with_own_counts(saved_group: Group, entries: list[Entry], missing: int | None) -> list[Entry]:
+    """Copies of the entries, each with the count that the saving optimizer used for it.
+
+    Apex keeps one count in the group. DeepSpeed's FusedAdam keeps an int with each parameter, but
+    advances only the last one's.
+    """
+    ints = [entry["step"] for entry in entries if isinstance(entry.get("step"), int)]
+    shared = saved_group.get("step") or max(ints, default=missing)
+    copies = [dict(entry) for entry in entries]
+    for entry in copies:
+        count = entry.get("step", 0)
+        if entry and shared is not None and isinstance(count, int) and count == 0:
+            entry["step"] = shared
+    return copies

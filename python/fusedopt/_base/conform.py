@@ -1,0 +1,120 @@
+"""Makes a parameter's state, and fits existing state to its slots."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._distributed import inner, misfit, placed_like, shard_like
+from .._engine import Entry, Storage
+from .formats import weights
+from .slots import Slot, StateError, like, real_of, slots_of, usual_dtype
+
+
+@torch.no_grad()
+def conformed(
+    param: Tensor, entry: Entry, storage: Storage, *, copy: bool = False, foreign: bool = False
+) -> Entry:
+    """A new entry that the kernels accept. It shares what already fits, unless `copy` is set.
+
+    Moments keep their dtype, unless the storage names one. Those that are `foreign`, or get new
+    slots beside them, are widened to what they would have had here.
+    """
+    dense = inner(param)
+    result = _without_spoilt_remainder(entry)
+    _check_whole(result, storage)
+    slots = slots_of(dense, storage)
+    found = {
+        slot.key: _shard_of(param, slot, result[slot.key]) for slot in slots if slot.key in result
+    }
+    dtypes = [found[key].dtype for key in storage.moment_keys if key in found]
+    if foreign or len(found) < len(slots):
+        dtypes.append(usual_dtype(dense, storage))
+
+    for slot in slots_of(dense, storage, dtypes):
+        value = found.get(slot.key)
+        if value is not None and not copy and _fits(dense, slot, value):
+            made = value
+        else:
+            made = _filled(dense, slot, slot.first if value is None else value)
+        result[slot.key] = placed_like(param, made) if slot.shape is None else made
+    return result
+
+
+@torch.no_grad()
+def master_value(param: Tensor, entry: Entry, storage: Storage) -> Tensor:
+    """The weight as the next update will read it."""
+    dense = inner(param).detach()
+    value = dense.to(like(dense, torch.float32), copy=True)
+    extra = weights.format_for(real_of(dense.dtype), storage)
+    if extra and extra.key in entry:
+        pair = value, inner(entry[extra.key]).to(value.device)
+        rounded, stored = map(torch.view_as_real, pair) if dense.is_complex() else pair
+        rounded.copy_(extra.join(rounded, stored))
+    return placed_like(param, value)
+
+
+def _without_spoilt_remainder(entry: Entry) -> Entry:
+    """torch.optim has loaded it, and cast it to bf16, which leaves nothing to keep."""
+    key = weights.REMAINDER.key
+    kept = (weights.REMAINDER.dtype, torch.float32)
+    is_spoilt = isinstance(entry.get(key), Tensor) and entry[key].dtype not in kept
+    return {name: value for name, value in entry.items() if not (is_spoilt and name == key)}
+
+
+def _check_whole(entry: Entry, storage: Storage) -> None:
+    """AMSGrad's maximum and master weights may be switched on later. The rest comes together."""
+    required = [key for key in (*storage.moment_keys[:2], storage.count_key) if key]
+    missing = [key for key in required if key not in entry]
+    if 0 < len(missing) < len(required):
+        raise StateError(f"its state has {', '.join(map(str, entry))} but no {missing[0]}")
+
+
+def _shard_of(param: Tensor, slot: Slot, value: Any) -> Tensor:
+    """This rank's part of what an entry holds for a slot."""
+    if slot.shape == ():
+        return _count(value)
+    if not isinstance(value, Tensor):
+        raise StateError(f"its {slot.key} is a {type(value).__name__}, not a tensor")
+    if value.shape != param.shape:
+        raise StateError(f"its {slot.key} has the shape {tuple(value.shape)}")
+    if value.is_meta or value.layout != torch.strided:
+        raise StateError(f"its {slot.key} is a sparse or meta tensor")
+    is_number = value.is_complex() if param.is_complex() else value.is_floating_point()
+    if not is_number and value.dtype != slot.dtype:
+        raise StateError(f"its {slot.key} is {value.dtype}")
+    if fault := misfit(value, param):
+        raise StateError(f"its {slot.key} {fault}")
+    return inner(shard_like(param, value))
+
+
+def _count(step: Any) -> Tensor:
+    count = inner(step).detach() if isinstance(step, Tensor) else step
+    if isinstance(count, (int, float)):
+        count = torch.tensor(float(count), device="cpu")
+    if isinstance(count, Tensor) and count.numel() == 1 and 0 <= count.item() < math.inf:
+        return count.reshape(())
+    raise StateError(f"its step is {step!r}, not a count")
+
+
+def _fits(dense: Tensor, slot: Slot, value: Tensor) -> bool:
+    strides = torch.empty_like(dense, device="meta").stride() if slot.shape is None else ()
+    is_lazy = value.is_conj() or value.is_neg()
+    return (value.dtype, value.device, value.stride()) == (
+        slot.dtype,
+        slot.device,
+        strides,
+    ) and not is_lazy
+
+
+def _filled(dense: Tensor, slot: Slot, value: float | Tensor) -> Tensor:
+    if slot.shape is None:
+        made = torch.zeros_like(dense, dtype=slot.dtype, device=slot.device)
+    else:
+        made = torch.zeros(slot.shape, dtype=slot.dtype, device=slot.device)
+    if isinstance(value, Tensor):
+        return made.copy_(value)
+    return made.fill_(complex(value, value) if made.is_complex() else value) if value else made

@@ -1,0 +1,104 @@
+"""Refuses numbers out of range, and turns all but tensors on a GPU into floats.
+
+A value on a GPU is taken on trust between steps, since looking at it would wait for the device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, Optional
+
+from torch import Tensor
+
+from .._engine import Group, Scalar
+
+# Takes a warning about a schedule that has overshot. Where there is none, that is an error.
+Warn = Optional[Callable[[str], None]]
+
+_ROUNDING_OF_A_SCHEDULE = 1e-9
+
+
+def with_checked_numbers(group: Group, warn: Warn = None) -> Group:
+    """A copy, in which a `max_grad_norm` of 0 is None. The rate is left to `scheduled`."""
+    checked = dict(group)
+    if "betas" in group:
+        betas = group["betas"]
+        if not hasattr(betas, "__len__") or len(betas) != 2:
+            raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
+        checked["betas"] = [
+            beta if _stays_on_gpu(beta) else _below(1.0, f"betas[{place}]", beta)
+            for place, beta in enumerate(betas)
+        ]
+    for name in ("eps", "lr_decay", "initial_accumulator_value"):
+        if name in group:
+            checked[name] = _below(math.inf, name, group[name])
+    checked["weight_decay"] = scheduled("weight_decay", on_host(group["weight_decay"]), warn)
+    limit = group.get("max_grad_norm")
+    limit = 0.0 if limit is None else _number("max_grad_norm", limit)
+    if not limit >= 0.0:
+        raise ValueError(
+            f"max_grad_norm must be above 0, or 0 or None for no clipping, not {limit}"
+        )
+    checked["max_grad_norm"] = limit or None
+    return checked
+
+
+def scheduled(name: str, value: Any, warn: Warn = None) -> Scalar:
+    """A schedule can round to just below zero, as LinearLR does, or run on past its end."""
+    if _stays_on_gpu(value):
+        result: Tensor = value
+        return result
+    number = _number(name, value)
+    if -_ROUNDING_OF_A_SCHEDULE < number < 0.0:
+        return 0.0
+    if warn and -math.inf < number < 0.0:
+        warn(f"{name} is below zero, and is used as it is; has its schedule run past its end?")
+        return number
+    return _below(math.inf, name, number)
+
+
+def check_numbers(group: Group, warn: Warn = None) -> None:
+    """Unlike the check on each step, this one also reads values that are on a GPU."""
+    scheduled("lr", on_host(group["lr"]), warn)
+    with_checked_numbers({k: on_host(v) for k, v in group.items() if k != "params"}, warn)
+
+
+def on_host(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return [on_host(item) for item in value]
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _stays_on_gpu(value: Any) -> bool:
+    return (
+        type(value) is not float and isinstance(value, Tensor) and value.is_cuda and _is_one(value)
+    )
+
+
+def _below(limit: float, name: str, value: Any) -> float:
+    number = _number(name, value)
+    if not 0.0 <= number < limit:
+        upper = "finite" if limit == math.inf else f"below {limit:g}"
+        raise ValueError(f"{name} must be at least 0 and {upper}, not {number}")
+    return number
+
+
+def _number(name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, Tensor) and not _is_one(value):
+        raise ValueError(
+            f"a tensor {name} must hold one real number, "
+            f"not {value.dtype} of shape {tuple(value.shape)}"
+        )
+    if isinstance(value, Tensor) or getattr(value, "size", None) == 1:
+        value = value.item()
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__} {value!r}")
+    return float(value)
+
+
+def _is_one(tensor: Tensor) -> bool:
+    return tensor.numel() == 1 and not tensor.is_complex()

@@ -1,0 +1,87 @@
+"""What differs between the releases of torch, from 1.13 on. No other module asks."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.autograd.graph
+from torch import Tensor
+from torch.optim.optimizer import Optimizer
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
+
+_optimizers = importlib.import_module("torch.optim.optimizer")
+GLOBAL_PRE_HOOKS = getattr(_optimizers, "_global_optimizer_pre_hooks", {})
+GLOBAL_POST_HOOKS = getattr(_optimizers, "_global_optimizer_post_hooks", {})
+
+# The name of the method that gives a tensor's storage as bytes.
+STORAGE_METHOD = "untyped_storage" if RELEASE >= (2, 0) else "_storage"
+
+
+def require(release: tuple[int, int], feature: str) -> None:
+    if release > RELEASE:
+        raise RuntimeError(
+            f"{feature} needs torch {release[0]}.{release[1]} or later, "
+            f"and this is {torch.__version__}"
+        )
+
+
+def never_compiled(function: Function) -> Function:
+    """Makes a call a graph break under torch.compile."""
+    if RELEASE < (2, 0):
+        return function
+    home = torch.compiler if RELEASE >= (2, 1) else importlib.import_module("torch._dynamo")
+    disabled: Function = home.disable(function)
+    return disabled
+
+
+def increment_versions(tensors: Sequence[Tensor]) -> None:
+    """Has autograd refuse the graphs that saved these tensors."""
+    if RELEASE >= (2, 5):
+        torch.autograd.graph.increment_version(tensors)
+        return
+    for tensor in tensors:
+        if tensor.is_inference():
+            continue
+        if RELEASE >= (2, 1):
+            torch.autograd.graph.increment_version(tensor)
+        else:
+            tensor.detach().as_strided((0,), (1,)).zero_()  # A view shares the counter.
+
+
+def load_hooks(optimizer: Optimizer, when: str) -> list[Callable[..., Any]]:
+    return list(getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", {}).values())
+
+
+def exported_state_dict(
+    optimizer: Optimizer, export: Callable[[dict[str, Any]], None]
+) -> dict[str, Any]:
+    """`export` goes before the user's own hooks, which may give the checkpoint another form."""
+    if RELEASE < (2, 1):
+        export(checkpoint := Optimizer.state_dict(optimizer))
+        return checkpoint
+    with optimizer.register_state_dict_post_hook(lambda _, each: export(each), prepend=True):
+        return Optimizer.state_dict(optimizer)
+
+
+def dtensor_class() -> Any:
+    """None until someone has imported it, which takes a second."""
+    home = "torch.distributed.tensor._api" if RELEASE >= (2, 5) else "torch.distributed._tensor.api"
+    return getattr(sys.modules.get(home), "DTensor", None)
+
+
+def dtensor_like(model: Any, shard: Tensor) -> Any:
+    """Unlike `from_local`, it leaves the shard on its device."""
+    spec = model._spec
+    if RELEASE < (2, 4):
+        facts = {"shape": model.shape, "dtype": shard.dtype, "stride": model.stride()}
+        return dtensor_class()(shard, spec.mesh, spec.placements, requires_grad=False, **facts)
+    spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=shard.dtype))
+    return dtensor_class()(shard, spec, requires_grad=False)

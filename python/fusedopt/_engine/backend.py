@@ -1,0 +1,63 @@
+"""The backend that serves every device seen so far, checked against this package's records."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+from .._loader import BackendError, load_backend
+from . import rules
+from .native import CPU
+from .settings import SHARED_NUMBERS, Settings, Storage
+
+_gpus_in_use: tuple[int, ...] = ()
+
+
+def current_backend() -> ModuleType:
+    return _checked_backend(_gpus_in_use)
+
+
+def admit(devices: Iterable[int]) -> bool:
+    """Has the current backend serve these too. Returns whether that makes it another one."""
+    global _gpus_in_use
+    new = [device for device in devices if device != CPU and device not in _gpus_in_use]
+    if not new:
+        return False
+    gpus = tuple(sorted({*new, *_gpus_in_use}))
+    changes = _checked_backend(gpus) is not current_backend()
+    _gpus_in_use = gpus
+    return changes
+
+
+def types_among(lists: list[list[Any]]) -> set[type]:
+    types: set[type] = current_backend().types_among(lists)
+    return types
+
+
+def interface() -> dict[str, object]:
+    """As describe_interface() in csrc/binding/module.cpp has to give it."""
+    described: dict[str, object] = {
+        "Settings": ", ".join(Settings._fields[:-1]),
+        "Storage": ", ".join(Storage._fields[:-1]),
+        "shared numbers": ", ".join(SHARED_NUMBERS),
+    }
+    for rule in rules.ALL:
+        most = len(rule.moments) + len(rule.optional_moments)
+        described[rule.name] = ", ".join(rule.numbers), len(rule.moments), most, rule.layerwise
+    return described
+
+
+@functools.cache
+def _checked_backend(gpus: tuple[int, ...]) -> ModuleType:
+    backend = load_backend(gpus)
+    theirs = getattr(backend, "interface", {})
+    for name, ours in interface().items():
+        if theirs.get(name) != ours:
+            raise BackendError(
+                f"{backend.__name__} was built from other sources than this fusedopt: for {name} "
+                f"it has {theirs.get(name)!r}, not {ours!r}.\n"
+                "Fix: reinstall fusedopt and its pair's wheel from one build."
+            )
+    return backend
