@@ -23,6 +23,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
   add_instruction_set(avx2 ${avx2})
   add_instruction_set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  add_instruction_set(neon -DFUSEDOPT_NEON)
 endif()
 
 target_link_libraries(fusedopt_kernels INTERFACE ${static_cudart} pthread dl rt)

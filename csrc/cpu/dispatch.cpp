@@ -1,7 +1,9 @@
 // Chooses the instruction set, once, when the kernels are first needed.
+#include <array>
+#include <cctype>
 #include <cstdlib>
-#include <cstring>
 #include <stdexcept>
+#include <string>
 
 #include "core/executor.h"
 #include "cpu/kernels.h"
@@ -14,32 +16,47 @@ struct InstructionSet {
   const Kernels* kernels;  // Null if this CPU cannot run them.
 };
 
-// The best that this CPU has, from `cap` downwards.
-InstructionSet choose(const char* cap) {
-#ifdef __x86_64__
+std::array<InstructionSet, 4> best_first() {
+  const Kernels *avx512 = nullptr, *avx2 = nullptr, *neon = nullptr;
+#if defined(__x86_64__)
   // These also ask whether the operating system saves the registers.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                    __builtin_cpu_supports("f16c");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  const InstructionSet best_first[] = {{"avx512", avx512 ? &on_avx512_kernels : nullptr},
-                                       {"avx2", avx2 ? &on_avx2_kernels : nullptr},
-                                       {"baseline", &on_baseline_kernels}};
-#else
-  const InstructionSet best_first[] = {
-      {"avx512", nullptr}, {"avx2", nullptr}, {"baseline", &on_baseline_kernels}};
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("f16c")) {
+    avx2 = &on_avx2_kernels;
+  }
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    avx512 = &on_avx512_kernels;
+  }
+#elif defined(__aarch64__)
+  neon = &on_neon_kernels;  // Every such CPU has it.
 #endif
-  bool allowed = !cap || !*cap;
-  for (const InstructionSet& set : best_first) {
-    allowed = allowed || std::strcmp(cap, set.name) == 0;
+  return {{{"avx512", avx512}, {"avx2", avx2}, {"neon", neon}, {"baseline", &on_baseline_kernels}}};
+}
+
+// The best that this CPU has, from `cap` downwards.
+InstructionSet choose(const std::string& cap) {
+  bool allowed = cap.empty();
+  for (const InstructionSet& set : best_first()) {
+    allowed = allowed || cap == set.name;
     if (allowed && set.kernels) return set;
   }
-  throw std::invalid_argument("FUSEDOPT_CPU_ISA must be avx512, avx2 or baseline");
+  throw std::invalid_argument("FUSEDOPT_CPU_ISA must be avx512, avx2, neon or baseline, not " +
+                              cap);
+}
+
+// "AVX-512" reads as avx512.
+std::string users_cap() {
+  std::string cap;
+  for (const char* letter = std::getenv("FUSEDOPT_CPU_ISA"); letter && *letter; ++letter) {
+    const auto byte = static_cast<unsigned char>(*letter);
+    if (std::isalnum(byte)) cap += static_cast<char>(std::tolower(byte));
+  }
+  return cap;
 }
 
 const InstructionSet& chosen() {
-  static const InstructionSet set = choose(std::getenv("FUSEDOPT_CPU_ISA"));
+  static const InstructionSet set = choose(users_cap());
   return set;
 }
 
@@ -47,6 +64,6 @@ const InstructionSet& chosen() {
 
 const Kernels& best_kernels() { return *chosen().kernels; }
 const char* instruction_set() { return chosen().name; }
-const char* best_instruction_set() { return choose(nullptr).name; }
+const char* best_instruction_set() { return choose("").name; }
 
 }  // namespace fusedopt::cpu

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import fusedopt
+from loader.facts import WORKING
 
 TORCH = """
 from types import SimpleNamespace
@@ -19,7 +20,6 @@ version = SimpleNamespace(cuda={cuda!r}, hip={rocm!r})
 cuda = SimpleNamespace(device_count=lambda: 1)
 _C = SimpleNamespace(_GLIBCXX_USE_CXX11_ABI=True, _cuda_getArchFlags=lambda: "sm_80 sm_90")
 """
-WORKING = "cpu_isa = lambda: 'avx2'\nprobe_gpu = lambda index: None"
 
 
 class Site:

@@ -7,6 +7,8 @@ from fusedopt._loader.device_code import DeviceCode
 from fusedopt._loader.machine import Gpu, Machine, TorchBuild
 
 SUFFIX = ".cpython-311-x86_64-linux-gnu.so"
+# The source of a made-up backend that loads
+WORKING = "cpu_isa = best_cpu_isa = lambda: 'avx2'\nprobe_gpu = lambda index: None"
 
 KEPLER = Gpu(0, "Tesla K80", (3, 7))
 PASCAL = Gpu(0, "GTX 1080 Ti", (6, 1))

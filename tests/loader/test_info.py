@@ -7,6 +7,7 @@ import torch
 
 import fusedopt
 from fusedopt.info.trial import step_failure
+from loader.facts import WORKING
 
 SEGFAULTS = "import os, signal; os.kill(os.getpid(), signal.SIGSEGV)"
 
@@ -77,7 +78,7 @@ def test_gpu_that_no_backend_serves(site):
 
 def test_gpu_that_refuses_the_kernels(site):
     site.add_gpu()
-    site.add_backend(source="cpu_isa = lambda: 'avx2'; probe_gpu = lambda index: 'no image'")
+    site.add_backend(source=f"{WORKING}\nprobe_gpu = lambda index: 'no image'")
     report, _ = info(site)
     assert [device["backend"] for device in report["devices"]] == ["portable", None]
     assert report["problems"][0]["cause"][0].endswith(": no image")
@@ -88,7 +89,7 @@ def test_gpu_that_refuses_the_kernels(site):
 )
 def test_occupied_gpu_is_not_blamed_on_the_wheel(site, error):
     site.add_gpu()
-    site.add_backend(source=f"cpu_isa = lambda: 'avx2'; probe_gpu = 'CUDA error: {error}'.format")
+    site.add_backend(source=f"{WORKING}\nprobe_gpu = 'CUDA error: {error}'.format")
     report, text = info(site)
     assert report["problems"][0]["fix"][0].startswith("free the GPU")
     assert "pip install" not in text
@@ -150,7 +151,9 @@ def test_damaged_catalog(site):
 
 
 def test_setting_that_the_kernels_refuse(site):
-    site.add_backend(source="def cpu_isa(): raise ValueError('FUSEDOPT_CPU_ISA is wrong')")
+    site.add_backend(
+        source=f"{WORKING}\ndef cpu_isa(): raise ValueError('FUSEDOPT_CPU_ISA is wrong')"
+    )
     (problem,) = info(site)[0]["problems"]
     assert problem["cause"] == ["FUSEDOPT_CPU_ISA is wrong"]
     assert check(site) == 1

@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -203,7 +204,16 @@ def test_source_tree_without_backends(site):
 def test_real_backend_loads():
     module = load_backend(())
     assert name_of(module).endswith(("portable", "linked"))
-    assert module.cpu_isa() in {"avx512", "avx2", "baseline"}
+    assert module.cpu_isa() in {"avx512", "avx2", "neon", "baseline"}
+
+
+@pytest.mark.parametrize(("cap", "kernels"), [(" BaseLine ", "baseline"), ("AVX-512", None)])
+def test_cap_on_the_instruction_set_is_read_as_people_write_it(monkeypatch, cap, kernels):
+    module = load_backend(())
+    monkeypatch.setenv("FUSEDOPT_CPU_ISA", cap)
+    code = f"import torch, {module.__name__} as m; print(m.cpu_isa(), m.best_cpu_isa())"
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert output.split() == [kernels or module.best_cpu_isa(), module.best_cpu_isa()]
 
 
 @pytest.mark.gpu

@@ -139,7 +139,7 @@ FUSEDOPT_INLINE Bits to_float16(Pack<float> value) {
   return convert<uint32_t>(Pack<uint16_t>::of(halves));
 }
 
-#else
+#elif !defined(FUSEDOPT_NEON)
 
 // The exponent biases differ by 112. A subnormal fp16 counts in units of 2^-24, and so does the
 // mantissa of a float32 in [0.5, 1): adding or taking away 0.5 converts, and rounds to even.
@@ -170,3 +170,7 @@ FUSEDOPT_INLINE Bits to_float16(Pack<float> value) {
 
 }  // namespace FUSEDOPT_TARGET
 }  // namespace fusedopt
+
+#ifdef FUSEDOPT_NEON
+#include "cpu/simd/neon.h"
+#endif

@@ -31,7 +31,7 @@ def _labelled(label: str, lines: Sequence[str]) -> list[list[str]]:
 
 def _environment(report: Report) -> str:
     torch, driver, cpu, hook = (report[key] for key in ("torch", "driver", "cpu", "deepspeed"))
-    kernels = f", using the {cpu['kernels']} kernels" if cpu["kernels"] else ""
+    kernels = f"; has {cpu['isa']}, using the {cpu['kernels']} kernels" if cpu["kernels"] else ""
     return format_table(
         [
             ["system", f"{report['system']} on {report['processor']}"],
@@ -39,7 +39,7 @@ def _environment(report: Report) -> str:
             ["glibc", report["glibc"] or "none"],
             ["torch", _torch(torch["version"], torch) if torch else "cannot be imported"],
             ["driver", f"supports CUDA {driver['cuda']}" if driver else "none"],
-            ["CPU", f"has {cpu['isa']}{kernels}"],
+            ["CPU", f"{cpu['name']}{kernels}"],
             ["DeepSpeed hook", f"{'on' if hook['enabled'] else 'off'}; {hook['detail']}"],
         ]
     )

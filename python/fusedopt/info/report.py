@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from typing import Any
 
-from .._cpu import cpu_instruction_set, cpu_name
+from .._cpu import cpu_name
 from .._loader.advice import advise, fix_for, system_obstacle, torch_obstacle
 from .._loader.backends import Backend, find_backends
 from .._loader.catalog import Catalog, read_catalog
@@ -107,7 +107,7 @@ def build_report(findings: Findings) -> Report:
         "glibc": machine.glibc,
         "torch": machine.torch and asdict(machine.torch),
         "driver": driver and {"cuda": driver.cuda, "error": driver.error},
-        "cpu": {"name": cpu_name(), "isa": cpu_instruction_set(), "kernels": trial.cpu_kernels},
+        "cpu": {"name": cpu_name(), "isa": trial.cpu_isa, "kernels": trial.cpu_kernels},
         "devices": devices,
         "wheel": _describe_wheel(findings, gpus or machine.gpus),
         "deepspeed": asdict(deepspeed_status()),
@@ -142,7 +142,7 @@ def _describe_device(
     return {
         "device": device,
         "name": gpus[0].name if gpus else cpu_name(),
-        "arch": gpus[0].arch if gpus else cpu_instruction_set(),
+        "arch": gpus[0].arch if gpus else findings.trial.cpu_isa,
         "backend": backend and backend.name,
         "code": code,
         "step": None if device not in steps else "failed" if steps[device] else "passed",

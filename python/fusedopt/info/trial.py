@@ -28,6 +28,7 @@ class Trial:
     torch: TorchBuild | None = None
     torch_error: str | None = None
     rocm_gpus: int = 0
+    cpu_isa: str = "unknown"  # The best instruction set that it has. Only a backend can tell.
     cpu_kernels: str | None = None
     bad_setting: str | None = None
     failures: dict[str, dict[str, str]] = field(default_factory=dict)  # By device and backend.
@@ -114,6 +115,7 @@ def _try_everything(
             module = load_backend(tuple(gpu.index for gpu in gpus))
         except BackendError:
             continue
+        trial.cpu_isa = module.best_cpu_isa()
         try:
             trial.cpu_kernels = module.cpu_isa()
         except ValueError as error:
