@@ -6,6 +6,7 @@
 
 #include "kernel/rules/adam.h"
 #include "kernel/rules/lamb.h"
+#include "kernel/rules/lion.h"
 
 namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
@@ -25,7 +26,7 @@ struct RuleList {
   }
 };
 
-using Rules = RuleList<Adam, Lamb>;
+using Rules = RuleList<Adam, Lamb, Lion>;
 
 }  // namespace FUSEDOPT_TARGET
 }  // namespace fusedopt

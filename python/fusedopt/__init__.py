@@ -1,4 +1,4 @@
-"""Fused Adam, AdamW and LAMB for PyTorch, compiled ahead of time.
+"""Fused optimizers for PyTorch, compiled ahead of time.
 
 Names load on first use. So importing this package does not import torch, `fusedopt.info` works
 when torch is broken, and the DeepSpeed hook adds nothing to Python's start.
@@ -9,12 +9,27 @@ if TYPE_CHECKING:
     from . import apex, deepspeed
     from ._adam import Adam, AdamW
     from ._lamb import LAMB
+    from ._lion import Lion
     from ._loader import BackendError
 
 __version__ = "0.1.0"
-__all__ = ["LAMB", "Adam", "AdamW", "BackendError", "apex", "deepspeed"]
+__all__ = [
+    "LAMB",
+    "Adam",
+    "AdamW",
+    "BackendError",
+    "Lion",
+    "apex",
+    "deepspeed",
+]
 
-_HOMES = {"Adam": "_adam", "AdamW": "_adam", "LAMB": "_lamb", "BackendError": "_loader"}
+_HOMES = {
+    "Adam": "_adam",
+    "AdamW": "_adam",
+    "LAMB": "_lamb",
+    "Lion": "_lion",
+    "BackendError": "_loader",
+}
 
 
 def __getattr__(name: str) -> object:

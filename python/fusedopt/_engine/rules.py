@@ -23,5 +23,11 @@ ADAM = Rule(
 LAMB = Rule(
     "lamb", ADAM.moments, {**ADAM.numbers, "min_ratio": 0.0, "max_ratio": math.inf}, layerwise=True
 )
+LION = Rule(
+    "lion",
+    ("exp_avg",),
+    # DeepSpeed's ops move a weight even where the sign is of zero.
+    {"beta1": 0.9, "beta2": 0.99, "weight_decay": 0.0, "sign_of_zero": 0.0},
+)
 
 ALL = [rule for rule in list(globals().values()) if isinstance(rule, Rule)]
