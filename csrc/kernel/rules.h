@@ -4,6 +4,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "kernel/rules/adagrad.h"
 #include "kernel/rules/adam.h"
 #include "kernel/rules/lamb.h"
 #include "kernel/rules/lion.h"
@@ -26,7 +27,7 @@ struct RuleList {
   }
 };
 
-using Rules = RuleList<Adam, Lamb, Lion>;
+using Rules = RuleList<Adam, Lamb, Lion, Adagrad>;
 
 }  // namespace FUSEDOPT_TARGET
 }  // namespace fusedopt

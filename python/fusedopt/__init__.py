@@ -7,6 +7,7 @@ when torch is broken, and the DeepSpeed hook adds nothing to Python's start.
 TYPE_CHECKING = False  # Importing typing for it would cost more than all the rest.
 if TYPE_CHECKING:
     from . import apex, deepspeed
+    from ._adagrad import Adagrad
     from ._adam import Adam, AdamW
     from ._lamb import LAMB
     from ._lion import Lion
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LAMB",
+    "Adagrad",
     "Adam",
     "AdamW",
     "BackendError",
@@ -24,6 +26,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Adagrad": "_adagrad",
     "Adam": "_adam",
     "AdamW": "_adam",
     "LAMB": "_lamb",

@@ -29,5 +29,11 @@ LION = Rule(
     # DeepSpeed's ops move a weight even where the sign is of zero.
     {"beta1": 0.9, "beta2": 0.99, "weight_decay": 0.0, "sign_of_zero": 0.0},
 )
+ADAGRAD = Rule(
+    "adagrad",
+    ("sum",),
+    # Older releases of DeepSpeed keep the decay out of the numerator.
+    {"lr_decay": 0.0, "eps": 1e-10, "weight_decay": 0.0, "decay_in_sum_only": 0.0},
+)
 
 ALL = [rule for rule in list(globals().values()) if isinstance(rule, Rule)]
