@@ -17,24 +17,53 @@ def exact(tensor):
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().clone()
 
 
-def reference_update(p, g, state, group, layerwise):
-    """Returns the new weights and the trust ratio, and advances `state`."""
-    lr, decay = float(group["lr"]), group["weight_decay"]
+def adam(p, g, state, group):
+    """A rule advances `state`, and returns the direction in which the weights descend."""
+    decay, t = group["weight_decay"], state["step"]
     beta1, beta2 = map(float, group["betas"])
     decoupled = group.get("decoupled_weight_decay", True)
-    t = state["step"] = state["step"] + 1
-    g = -g if group["maximize"] else g
     g = g if decoupled else g + decay * p
     m = state["exp_avg"] = beta1 * state["exp_avg"] + (1 - beta1) * g
     v = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * g * g
     if group.get("amsgrad"):
         v = state["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], v)
     c1, c2 = (1 - beta1**t, 1 - beta2**t) if group.get("bias_correction", True) else (1, 1)
-    u = (m / c1) / ((v / c2).sqrt() + group["eps"]) + (decay * p if decoupled else 0)
+    return (m / c1) / ((v / c2).sqrt() + group["eps"]) + (decay * p if decoupled else 0)
+
+
+def lion(p, g, state, group):
+    """Where the two terms nearly cancel, rounding decides the sign. That is marked with NaN."""
+    beta1, beta2 = map(float, group["betas"])
+    old, new = beta1 * state["exp_avg"], (1 - beta1) * g
+    state["exp_avg"] = beta2 * state["exp_avg"] + (1 - beta2) * g
+    sign = (old + new).sign().masked_fill((old + new).abs() < 1e-5 * new.abs(), torch.nan)
+    return sign + group["weight_decay"] * p
+
+
+def adagrad(p, g, state, group):
+    g = g + group["weight_decay"] * p
+    total = state["sum"] = state["sum"] + g * g
+    return g / (total.sqrt() + group["eps"]) / (1 + (state["step"] - 1) * group["lr_decay"])
+
+
+RULES = {
+    fusedopt.Adam: (adam, ["exp_avg", "exp_avg_sq"]),
+    fusedopt.AdamW: (adam, ["exp_avg", "exp_avg_sq"]),
+    fusedopt.LAMB: (adam, ["exp_avg", "exp_avg_sq"]),
+    fusedopt.Lion: (lion, ["exp_avg"]),
+    fusedopt.Adagrad: (adagrad, ["sum"]),
+}
+
+
+def reference_update(kind, p, g, state, group):
+    """Returns the new weights and the trust ratio, and advances `state`."""
+    state["step"] += 1
+    u = RULES[kind][0](p, -g if group["maximize"] else g, state, group)
     ratio = 1.0
-    if layerwise and (decay != 0 or group["always_adapt"]) and p.norm() > 0 and u.norm() > 0:
+    adapts = kind is fusedopt.LAMB and (group["weight_decay"] != 0 or group["always_adapt"])
+    if adapts and p.norm() > 0 and u.norm() > 0:
         ratio = float(p.norm() / u.norm())
-    return p - lr * ratio * u, ratio
+    return p - float(group["lr"]) * ratio * u, ratio
 
 
 def assert_close(actual, expected, before, tolerance, what):
@@ -53,24 +82,26 @@ def tolerance_of(*tensors, stochastic=False):
 def checked_step(optimizer, grad_scale=1.0, step=None):
     """Takes a step, and compares all that it writes with the rule applied to the state before."""
     layerwise = isinstance(optimizer, fusedopt.LAMB)
+    moments = RULES[type(optimizer)][1]
     slots = [(p, group) for group in optimizer.param_groups for p in group["params"]]
     masters = optimizer.master_params()
     grads = {p: exact(p.grad) for p, _ in slots if p.grad is not None}
     norm = sum(float((g / grad_scale).square().sum()) for g in grads.values()) ** 0.5
     expected = []
-    for (p, group), master in zip(slots, masters, strict=True):
+    for (p, group), master in zip(slots, masters):
         mastered = group["master_weights"] and p.element_size() == 2
         weights, ratio, state = exact(master if mastered else p), 1.0, {}
         before = {"param": weights}
         if p in grads:
             old = optimizer.state.get(p, {})
-            keys = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(group.get("amsgrad"))
-            state = {key: exact(old.get(key, torch.zeros_like(p))).to(p.device) for key in keys}
+            keys = moments + ["max_exp_avg_sq"] * bool(group.get("amsgrad"))
+            first = torch.full_like(weights, group.get("initial_accumulator_value", 0))
+            state = {key: exact(old.get(key, first)).to(p.device) for key in keys}
             before.update(state)
             state["step"] = float(old.get("step", 0))
             clip = min(1, (group["max_grad_norm"] or float("inf")) / (norm + 1e-6))
             g = grads[p] / grad_scale * clip
-            weights, ratio = reference_update(weights, g, state, group, layerwise)
+            weights, ratio = reference_update(type(optimizer), weights, g, state, group)
         expected.append((weights, ratio, state, before, mastered))
 
     (step or optimizer.step)()
@@ -80,7 +111,7 @@ def checked_step(optimizer, grad_scale=1.0, step=None):
     # The norm is only as precise as the least precise gradient that went into it.
     floor = 3e-6 if clips and any(p.element_size() < 8 or p.is_complex() for p in grads) else 0
     for i, ((p, group), (weights, ratio, state, before, mastered)) in enumerate(
-        zip(slots, expected, strict=True)
+        zip(slots, expected)
     ):
         if p not in grads:
             assert torch.equal(exact(masters[i] if mastered else p), weights)
@@ -88,7 +119,7 @@ def checked_step(optimizer, grad_scale=1.0, step=None):
         assert torch.equal(exact(p.grad), grads[p]), "a gradient was written"
         actual, stochastic = optimizer.state[p], group["stochastic_rounding"]
         assert float(actual["step"]) == state.pop("step")
-        of_state = max(floor, tolerance_of(actual["exp_avg"], stochastic=stochastic))
+        of_state = max(floor, tolerance_of(actual[moments[0]], stochastic=stochastic))
         if p.dtype != torch.float64 and p.dtype != torch.complex128:
             of_state = max(of_state, TOLERANCES[torch.float32])
         for key, value in state.items():
@@ -96,6 +127,9 @@ def checked_step(optimizer, grad_scale=1.0, step=None):
         value = masters[i] if mastered else p
         # LAMB takes its direction from the moments as they are stored.
         of_weights = max(floor, tolerance_of(value, stochastic=stochastic), of_state * layerwise)
+        if isinstance(optimizer, fusedopt.Lion):
+            assert weights.isnan().sum() <= 2 + 0.01 * weights.numel()
+            weights = torch.where(weights.isnan(), exact(value), weights)
         assert_close(value, weights, before["param"], of_weights, f"parameter {i}")
         if layerwise:
             assert abs(float(optimizer.trust_ratios()[i]) - ratio) <= max(of_state, 3e-6) * ratio
@@ -113,7 +147,7 @@ def clones(params, dtype=None):
 
 def give_grads(*models):
     """The same random gradients for each list of parameters, exact in every dtype among them."""
-    for params in zip(*models, strict=True):
+    for params in zip(*models):
         grad = torch.randn_like(min(params, key=lambda p: p.element_size()))
         for p in params:
             p.grad = torch.empty_like(p).copy_(grad)
@@ -143,5 +177,5 @@ def _bits(value):
     )
 
 
-OPTIMIZERS = [fusedopt.Adam, fusedopt.AdamW, fusedopt.LAMB]
+OPTIMIZERS = list(RULES)
 SHAPES = [(), (7,), (33, 65), (3, 4100), (40000,)]

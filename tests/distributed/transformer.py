@@ -22,6 +22,7 @@ OPTIMIZERS = {
     # Adam all but ignores the scale of the gradients unless eps is near it.
     "adamw-clip": partial(fusedopt.AdamW, lr=3e-3, eps=1e-3, max_grad_norm=MAX_GRAD_NORM),
     "lamb": partial(fusedopt.LAMB, lr=1e-2, eps=1e-3, max_grad_norm=MAX_GRAD_NORM),
+    "adagrad": partial(fusedopt.Adagrad, lr=1e-2, eps=1e-3, max_grad_norm=MAX_GRAD_NORM),
 }
 
 

@@ -40,7 +40,6 @@ def storage_for(rule: Rule, group: Group) -> Storage:
         moment_dtype=dtype_name(group.get("state_dtype")),
         stochastic_rounding=bool(group.get("stochastic_rounding")),
         seed=group.get("seed", 0),
-        first_moment=group.get("initial_accumulator_value", 0.0),
     )
 
 

@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 
@@ -130,6 +132,8 @@ BAD_OPTIONS = [
     ],
 )
 def test_bad_options_are_refused_in_the_constructor_and_in_groups(optimizer, options, message):
+    if not options.keys() <= inspect.signature(optimizer).parameters.keys():
+        message = "unexpected keyword|" + message
     with pytest.raises((ValueError, TypeError), match=message):
         optimizer(make_params([1], "cpu"), **options)
     optimizer = optimizer(make_params([1], "cpu"))

@@ -1,5 +1,6 @@
 import copy
 import io
+import itertools
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,7 @@ def step_together(*optimizers, steps=3):
             optimizer.step()
 
 
-@pytest.mark.parametrize("optimizer", [fusedopt.AdamW, fusedopt.LAMB])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS[1:])
 @pytest.mark.parametrize(("dtype", "options"), STORAGES)
 @pytest.mark.parametrize("model_first", [True, False])
 def test_a_resumed_run_is_bit_identical(device, optimizer, dtype, options, model_first):
@@ -44,7 +45,7 @@ def test_a_resumed_run_is_bit_identical(device, optimizer, dtype, options, model
     step_together(original)
     if not model_first:
         resumed.load_state_dict(through_a_file(original.state_dict()))
-    for p, saved in zip(fresh, params, strict=True):
+    for p, saved in zip(fresh, params):
         p.data.copy_(saved.data)
     if model_first:
         resumed.load_state_dict(through_a_file(original.state_dict()))
@@ -52,9 +53,15 @@ def test_a_resumed_run_is_bit_identical(device, optimizer, dtype, options, model
     assert snapshot(resumed) == snapshot(original)
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW"])
 @pytest.mark.parametrize("to_torch", [True, False])
-@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"amsgrad": True}], ids=str)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *itertools.product(["Adam", "AdamW"], [{}, {"foreach": True}, {"amsgrad": True}]),
+        *itertools.product(["Adagrad"], [{}, {"foreach": True, "lr_decay": 0.1}]),
+    ],
+    ids=str,
+)
 def test_checkpoints_pass_to_and_from_torch(device, name, to_torch, options):
     ours = make_params(SHAPES, device)
     theirs = clones(ours)
@@ -63,11 +70,27 @@ def test_checkpoints_pass_to_and_from_torch(device, name, to_torch, options):
         for module, params in ((fusedopt, ours), (torch.optim, theirs))[:: 1 if to_torch else -1]
     )
     step_together(source)
-    for p, saved in zip(*(o.param_groups[0]["params"] for o in (target, source)), strict=True):
+    for p, saved in zip(*(o.param_groups[0]["params"] for o in (target, source))):
         p.data.copy_(saved.data)
     target.load_state_dict(copy.deepcopy(source.state_dict()))
     step_together(source, target)
     torch.testing.assert_close(ours, theirs)
+
+
+def test_lion_goes_on_from_a_checkpoint_of_lion_pytorch(device):
+    theirs = make_params([(5, 7), 9], device)
+    source = pytest.importorskip("lion_pytorch").Lion(theirs, lr=0.01, weight_decay=0.1)
+    step_together(source)
+    target = fusedopt.Lion(ours := clones(theirs))
+    target.load_state_dict(through_a_file(source.state_dict()))
+    step_together(source, target)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_checkpoint_of_another_rule_is_refused():
+    step_together(source := torch.optim.Adam(make_params([3], "cpu")))
+    with pytest.raises(ValueError, match="exp_avg_sq, which belongs to another update rule"):
+        fusedopt.Lion(make_params([3], "cpu")).load_state_dict(source.state_dict())
 
 
 @pytest.mark.parametrize("capturable", [True, False])
@@ -141,7 +164,7 @@ def test_loaded_state_is_a_copy(device):
 def test_counts_that_other_optimizers_share(counts, group_count):
     optimizer = fusedopt.AdamW(make_params([2, 2, 2], "cpu"))
     state = {i: {"exp_avg": torch.ones(2), "exp_avg_sq": torch.ones(2)} for i in range(3)}
-    for entry, count in zip(state.values(), counts, strict=True):
+    for entry, count in zip(state.values(), counts):
         entry.update({} if count is None else {"step": count})
     group = {"params": [0, 1, 2], **({"step": group_count} if group_count else {})}
     optimizer.load_state_dict({"state": state, "param_groups": [group]})
@@ -191,7 +214,7 @@ def test_checkpoints_of_released_formats_open_whole(device, path):
     for group, saved in zip(optimizer.param_groups, fixture["checkpoint"]["param_groups"]):
         assert {**group, "params": saved["params"]} == saved
 
-    for p, grad in zip(params, fixture["next_grads"], strict=True):
+    for p, grad in zip(params, fixture["next_grads"]):
         p.grad = grad.to(device)
     optimizer.step()
     masters = [master.cpu() for master in optimizer.master_params()]

@@ -18,7 +18,7 @@ from reference import (
 )
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "Adagrad"])
 def test_subclass_with_all_of_torchs_arguments(name):
     ours, theirs = getattr(fusedopt, name), getattr(torch.optim, name)
     assert issubclass(ours, theirs)
@@ -64,7 +64,7 @@ def test_schedulers(device, schedule, tensor_lr):
     torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", [fusedopt.AdamW, fusedopt.LAMB, fusedopt.Lion])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_tensor_lr_and_betas_equal_floats(device, optimizer, dtype):
     lr, beta1 = (torch.tensor(x, device=device, dtype=dtype) for x in (0.1, [0.8]))

@@ -75,7 +75,8 @@ def make_scaler(device):
 def test_grad_scaler(device, optimizer, amp_scaling, unscale_first, max_grad_norm):
     scaled = make_params(SHAPES, device)
     plain = clones(scaled)
-    options = {"lr": 0.1, "eps": 1e-2, "max_grad_norm": max_grad_norm}
+    options = {"lr": 0.1, "max_grad_norm": max_grad_norm}
+    options.update({} if optimizer is fusedopt.Lion else {"eps": 1e-2})
     ours, control = (
         optimizer(scaled, amp_scaling=amp_scaling, **options),
         optimizer(plain, **options),

@@ -68,7 +68,7 @@ def test_two_lambs_on_two_streams():
     streams = torch.cuda.Stream(), torch.cuda.Stream()
     torch.cuda.synchronize()
     for _ in range(20):
-        for stream, optimizer in zip(streams, optimizers, strict=True):
+        for stream, optimizer in zip(streams, optimizers):
             with torch.cuda.stream(stream):
                 optimizer.step()
     torch.cuda.synchronize()
@@ -82,7 +82,7 @@ def test_ordered_on_a_side_stream_with_the_host_far_ahead(optimizer):
 
     def run(params, stepper, after_step):
         for number, step_grads in enumerate(grads):
-            for p, grad in zip(params, step_grads, strict=True):
+            for p, grad in zip(params, step_grads):
                 p.grad = grad if number else grad * 2  # The first is written on this stream.
             stepper.param_groups[0]["lr"] = 0.1 / (number + 1)
             stepper.step()

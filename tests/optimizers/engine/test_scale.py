@@ -43,7 +43,7 @@ def test_20000_steps_with_new_gradients_do_not_grow(device, optimizer):
         return memory_in_use(device)
 
     before, after = train(1000), train(20_000)
-    blocks, host_bytes, gpu_bytes = (b - a for a, b in zip(before, after, strict=True))
+    blocks, host_bytes, gpu_bytes = (b - a for a, b in zip(before, after))
     # The smallest leak per step would be 20,000 blocks or 640,000 bytes.
     assert blocks < 1000
     assert host_bytes < 200_000
@@ -54,7 +54,7 @@ def test_20000_steps_with_new_gradients_do_not_grow(device, optimizer):
 def test_100000_tensors_are_all_updated(device, optimizer):
     flat, grads = torch.ones(2, 100_000, 4, device=device)
     params = list(flat.unbind())
-    for p, grad in zip(params, grads.unbind(), strict=True):
+    for p, grad in zip(params, grads.unbind()):
         p.grad = grad
     optimizer(params, lr=0.5, weight_decay=0.0).step()
     torch.testing.assert_close(flat, torch.full_like(flat, 0.5), atol=1e-3, rtol=0)

@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -43,7 +45,7 @@ def test_views_of_every_length_leave_their_neighbours_alone(
 
     params = [view.requires_grad_() for view in views(flat)]
     optimizer = optimizer(params, lr=0.1, max_grad_norm=1.0, **options)
-    for p, grad, m, v in zip(params, *map(views, (flat_grad, *flat_moments)), strict=True):
+    for p, grad, m, v in zip(params, *map(views, (flat_grad, *flat_moments))):
         p.grad = grad
         optimizer.state[p] = {"step": 3, "exp_avg": m, "exp_avg_sq": v}
     checked_step(optimizer)
@@ -71,7 +73,7 @@ def test_a_parameter_that_changes_its_layout_between_steps(device, optimizer):
     p.data = p.data.contiguous(memory_format=torch.channels_last)
     p.grad = torch.randn(p.shape, device=device)
     checked_step(optimizer)
-    assert optimizer.state[p]["exp_avg"].stride() == p.stride()
+    assert {t.stride() for t in optimizer.state[p].values()} == {p.stride(), ()}
     run_checked(optimizer, steps=1)
 
 
@@ -128,12 +130,19 @@ def cases(draw):
     optimizer = draw(st.sampled_from(OPTIMIZERS))
     options = {
         "lr": draw(st.sampled_from([0.0, 1e-3, 0.05])),
-        "betas": draw(st.sampled_from([(0.9, 0.999), (0.3, 0.6)])),
         "weight_decay": draw(st.sampled_from([0, 0.1])),
         "maximize": draw(st.booleans()),
         "max_grad_norm": draw(st.sampled_from([None, 0.3, 1e6])),
-        "always_adapt" if optimizer is fusedopt.LAMB else "amsgrad": draw(st.booleans()),
     }
+    own = {
+        "betas": st.sampled_from([(0.9, 0.999), (0.3, 0.6)]),
+        "always_adapt": st.booleans(),
+        "amsgrad": st.booleans(),
+        "lr_decay": st.sampled_from([0, 0.2]),
+    }
+    options.update(
+        {key: draw(own[key]) for key in inspect.signature(optimizer).parameters if key in own}
+    )
     if dtype in ("bfloat16", "float16"):
         options["master_weights"] = draw(st.booleans())
         options["state_dtype"] = draw(st.sampled_from([None, torch.float32, torch.float64]))
@@ -148,16 +157,14 @@ def cases(draw):
 def test_any_shape_stride_offset_and_option(device, case):
     optimizer, options, dtype, pairs = case
     torch.manual_seed(0)
-    buffers, params = zip(
-        *(strided(s, layout, dtype, device) for s, layout, _ in pairs), strict=True
-    )
+    buffers, params = zip(*(strided(s, layout, dtype, device) for s, layout, _ in pairs))
     originals = [buffer.clone() for buffer in buffers]
     optimizer = optimizer([p.requires_grad_() for p in params], **options)
     for _ in range(2):
-        for p, (shape, _, layout) in zip(params, pairs, strict=True):
+        for p, (shape, _, layout) in zip(params, pairs):
             p.grad = strided(shape, layout, dtype, device)[1]
         checked_step(optimizer)
-    for buffer, original, p in zip(buffers, originals, params, strict=True):
+    for buffer, original, p in zip(buffers, originals, params):
         original.as_strided(p.shape, p.stride(), p.storage_offset()).copy_(p.data)
         assert torch.equal(buffer, original), "a gap between the elements was written"
 

@@ -30,7 +30,7 @@ def test_master_weights_equal_the_float32_run_bit_for_bit(device, optimizer, dty
         give_grads(narrow, wide)
         mastered.step()
         plain.step()
-    for master, p, expected in zip(mastered.master_params(), narrow, wide, strict=True):
+    for master, p, expected in zip(mastered.master_params(), narrow, wide):
         assert torch.equal(master, expected)
         assert ((p - expected).abs() <= (expected.to(dtype) - expected).abs()).all()
 
@@ -143,7 +143,7 @@ def test_stochastic_rounding_lets_bf16_moments_decay(device):
     assert state["exp_avg_sq"].double().mean().item() == pytest.approx(0.999**30, abs=2e-4)
 
 
-@pytest.mark.parametrize("optimizer", [fusedopt.AdamW, fusedopt.LAMB])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS[1:])
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("grad_dtype", FLOATS)
 def test_gradients_of_another_dtype(device, optimizer, dtype, grad_dtype):

@@ -15,7 +15,8 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64, torch.complex128])
 def test_every_dtype(device, optimizer, dtype):
-    run_checked(optimizer(make_params(SHAPES, device, dtype), lr=0.1, weight_decay=0.1))
+    # A decay that is exact in float32, since a gradient may cancel it.
+    run_checked(optimizer(make_params(SHAPES, device, dtype), lr=0.1, weight_decay=0.125))
 
 
 @pytest.mark.parametrize(
@@ -31,14 +32,27 @@ def test_every_dtype(device, optimizer, dtype):
         (fusedopt.LAMB, {"weight_decay": 0, "always_adapt": True}),
         (fusedopt.LAMB, {"max_grad_norm": None, "maximize": True}),
         (fusedopt.LAMB, {"max_grad_norm": None, "eps": 0, "betas": (0.9, 0.5)}),
+        (fusedopt.Lion, {"betas": (0.3, 0.6), "weight_decay": 0.3, "maximize": True}),
+        (fusedopt.Lion, {"max_grad_norm": 0.5}),
+        (fusedopt.Adagrad, {"lr_decay": 0.5, "weight_decay": 0.3, "maximize": True}),
+        (fusedopt.Adagrad, {"initial_accumulator_value": 2.0, "eps": 0.5, "max_grad_norm": 50.0}),
     ],
 )
 def test_every_option_acts(device, optimizer, options):
     run_checked(optimizer(make_params(SHAPES, device), lr=0.1, **options))
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW"])
-@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True, "weight_decay": 0.1}])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in ("Adam", "AdamW", "Adagrad")),
+        *(
+            (name, {"amsgrad": True, "maximize": True, "weight_decay": 0.1})
+            for name in ("Adam", "AdamW")
+        ),
+        ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),
+    ],
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 def test_a_long_run_follows_torch(device, name, options, dtype):
     ours = make_params([(50, 30), (9,)], device, dtype)
@@ -89,7 +103,7 @@ def test_mixed_dtypes_and_devices_with_absent_gradients(device, optimizer):
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_step_without_gradients_makes_no_state(device, optimizer):
-    optimizer = optimizer(make_params([3], device), max_grad_norm=1.0)
+    optimizer = optimizer([torch.ones(3, device=device)], max_grad_norm=1.0)
     checked_step(optimizer)
     assert not optimizer.state
 
@@ -103,6 +117,23 @@ def test_lamb_ratio_is_one_for_zero_weights_or_a_zero_update(device):
     checked_step(optimizer)
     assert optimizer.trust_ratios()[:2].tolist() == [1, 1]
     assert optimizer.trust_ratios()[2] != 1
+
+
+def test_lion_leaves_a_weight_without_a_gradient_alone_and_passes_nan_on(device):
+    p = torch.ones(4, device=device)
+    p.grad = torch.tensor([0.0, -0.0, -1e-30, torch.nan], device=device)
+    fusedopt.Lion([p], lr=0.5).step()
+    assert p[:3].tolist() == [1, 1, 1.5]
+    assert p[3].isnan()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "key"), [(fusedopt.Lion, "exp_avg"), (fusedopt.Adagrad, "sum")]
+)
+def test_a_rule_with_one_moment_keeps_no_more(device, optimizer, key):
+    optimizer = optimizer(params := make_params([5], device))
+    run_checked(optimizer)
+    assert optimizer.state[params[0]].keys() == {key, "step"}
 
 
 def test_trust_ratios_need_a_step():
