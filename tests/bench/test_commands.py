@@ -72,7 +72,10 @@ def test_json_stays_clean_when_a_peer_prints(monkeypatch, capfd):
 
 
 def test_failure_of_fusedopt_is_in_the_table_and_the_exit_status(monkeypatch, capfd):
-    always_adamw = replace(bench.FUSEDOPT, build=bench.PEERS["torch"].build)
+    build = bench.FUSEDOPT.build
+    always_adamw = replace(
+        bench.FUSEDOPT, build=lambda params, _: build(params, bench.STEPS["adamw"])
+    )
     monkeypatch.setattr(bench, "FUSEDOPT", always_adamw)
     assert bench.main(SMALL_RUN) == 1
     *_, timed, failed = capfd.readouterr().out.splitlines()

@@ -44,7 +44,9 @@ def test_right_steps_are_timed(contender, step, gradients, device):
 
 
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("option", [{"lr": 0.0}, {"lr": 1.2e-3}, {"betas": (0.8, 0.999)}], ids=str)
+@pytest.mark.parametrize(
+    "option", [{"lr": 0.0}, {"lr": 1.2e-3}, {"betas": (0.8, 0.99), "lr_decay": 0.1}], ids=str
+)
 def test_wrong_step_gets_no_time(step, option):
     result = run(step, altered(lambda optimizer: optimizer.param_groups[0].update(option)))
     assert (result.status, result.ms) == ("failed", None)
@@ -58,6 +60,20 @@ def test_wrong_step_gets_no_time(step, option):
 def test_cheaper_step_gets_no_time(step, instead):
     cheat = replace(FUSEDOPT, build=lambda params, _: FUSEDOPT.build(params, STEPS[instead]))
     assert run(step, cheat).reason.startswith("wrong result")
+
+
+@pytest.mark.parametrize("contender", [FUSEDOPT, PEERS["torch-fused"]], ids=lambda c: c.name)
+def test_a_group_for_each_tensor(contender):
+    built = []
+
+    def build(params, step):
+        built.append(contender.build(params, step))
+        return built[0]
+
+    case = Case(SMALL, STEPS["adamw-clip"], replace(contender, build=build), groups="each")
+    result = measure(case, CPU, bandwidth=1e9)
+    assert (result.status, result.groups) == ("ok", "each")
+    assert [len(group["params"]) for group in built[0].param_groups] == [1, 1, 1, 1]
 
 
 def test_wrong_last_element_is_found():

@@ -9,6 +9,8 @@ parameters, gradients and state. On a CPU a step can beat the floor, because a c
 the memory that it overwrites. Exits with 1 if fusedopt fails on any case.
 """
 
+from __future__ import annotations
+
 import argparse
 import contextlib
 import ctypes
@@ -35,6 +37,8 @@ from .workloads import WORKLOADS
 _GRADIENTS_HELP = """fixed (default): they stay in place. moving: they are other tensors at new
 addresses on every step, as in training. Swapping them is not the optimizer's work, so host and
 device both pause for a fixed span around each swap, and that span is subtracted"""
+_GROUPS_HELP = """one (default): all tensors share a parameter group. each: every tensor has its
+own, as with a rate for each layer. The table adds ",groups" to the names of such steps"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -59,9 +63,9 @@ def _run(options: argparse.Namespace) -> Report:
     device = open_device(options.device)
     contenders = [FUSEDOPT, *(_label(PEERS[name]) for name in options.peers if name != "none")]
     cases = [
-        Case(WORKLOADS[workload], STEPS[step], contender, gradients)
-        for workload, step, contender, gradients in itertools.product(
-            options.workloads, options.steps, contenders, options.gradients
+        Case(WORKLOADS[workload], STEPS[step], contender, gradients, groups)
+        for workload, step, contender, gradients, groups in itertools.product(
+            options.workloads, options.steps, contenders, options.gradients, options.groups
         )
         if step in contender.steps[device.torch.type]
     ]
@@ -123,13 +127,17 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--threads", type=int, metavar="N", help="CPU threads. Default: torch's")
     add_filter("--workloads", [*WORKLOADS], [*WORKLOADS], "Default: all that fit in memory")
-    add_filter("--steps", [*STEPS], [*STEPS], "Default: all")
+    usual = [name for name, step in STEPS.items() if step.by_default]
+    add_filter("--steps", [*STEPS, "all"], usual, f"Default: those up to {usual[-1]}")
     add_filter("--peers", [*PEERS, "none"], installed, "Default: those installed")
     add_filter("--gradients", ["fixed", "moving"], ["fixed"], _GRADIENTS_HELP)
+    add_filter("--groups", ["one", "each"], ["one"], _GROUPS_HELP)
     parser.add_argument("--json", action="store_true", help="print JSON instead of the table")
     parser.add_argument("--output", type=Path, metavar="FILE", help="also write the JSON to FILE")
 
     options = parser.parse_args(arguments)
+    if "all" in options.steps:
+        options.steps = [*STEPS]
     if options.threads is not None and options.threads < 1:
         parser.error("--threads must be at least 1")
     if missing := set(options.peers) - {*installed, "none"}:

@@ -1,5 +1,7 @@
 """What the benchmark needs from a CPU or a GPU, so that one method serves both."""
 
+from __future__ import annotations
+
 import functools
 import re
 import time

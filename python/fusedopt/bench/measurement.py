@@ -1,6 +1,9 @@
 """Measures one contender on one step of one workload."""
 
+from __future__ import annotations
+
 import gc
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,6 +18,7 @@ from .timing import WARM_UP_CALLS, Pause, host_seconds, wall_seconds
 from .workloads import Workload
 
 _HEADROOM_BYTES = 1 << 30
+_DECODING_BYTES = 32  # Per element of one tensor, for the check of 8-bit moments.
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Case:
     step: Step
     contender: Contender
     gradients: str = "fixed"
+    groups: str = "one"  # Or "each": a group for each tensor.
 
 
 @dataclass(frozen=True)
@@ -38,15 +43,19 @@ class Result:
     ratio: float | None = None
     host_ms: float | None = None
     extra_bytes: int | None = None
+    groups: str = "one"
 
 
 def measure(case: Case, device: Device, bandwidth: float) -> Result:
     workload, step, contender = case.workload, case.step, case.contender
     floor_ms = 1e3 * workload.parameters * step.bytes_moved / bandwidth
-    result = Result(workload.name, step.name, contender.name, case.gradients, floor_ms)
+    names = (workload.name, step.name, contender.name)
+    result = Result(*names, case.gradients, floor_ms, groups=case.groups)
 
     gc.collect()  # Optimizers hold reference cycles, and with them the last case's tensors.
     needed = workload.parameters * (step.bytes_held + contender.scratch_bytes) + _HEADROOM_BYTES
+    if step.coded:
+        needed += _DECODING_BYTES * max(map(math.prod, workload.shapes))
     if needed > (free := device.free_bytes()):
         reason = f"needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free"
         return replace(result, status="skipped", reason=reason)
@@ -68,12 +77,20 @@ def _check_and_time(case: Case, device: Device, result: Result) -> Result:
     device.reset_peak_bytes()
     model_bytes = device.peak_bytes()
 
-    optimizer = contender.build(model.params, step)
+    groups = [{"params": [param]} for param in model.params]
+    optimizer = contender.build(groups if case.groups == "each" else model.params, step)
     take_step = contender.step_function(optimizer, step)
     for _ in range(WARM_UP_CALLS - 1):
         take_step()
         model.move_gradients()
-    take_checked_step(take_step, optimizer, step, WARM_UP_CALLS, contender.corrects_moments)
+    take_checked_step(
+        take_step,
+        optimizer,
+        step,
+        WARM_UP_CALLS,
+        contender.corrects_moments,
+        contender.read_moments,
+    )
 
     pause = Pause.around(model.move_gradients, device) if moving else None
     device.reset_peak_bytes()
@@ -91,9 +108,12 @@ def _check_and_time(case: Case, device: Device, result: Result) -> Result:
 
 
 def _state_bytes(optimizer: Optimizer, device: torch.device) -> int:
-    return sum(
-        value.nbytes
-        for state in optimizer.state.values()
-        for value in state.values()
-        if isinstance(value, torch.Tensor) and value.device == device
-    )
+    values = (value for entry in optimizer.state.values() for value in entry.values())
+    tensors = {tensor.data_ptr(): tensor for value in values for tensor in _plain_tensors(value)}
+    return sum(t.numel() * t.element_size() for t in tensors.values() if t.device == device)
+
+
+def _plain_tensors(value: object) -> list[torch.Tensor]:
+    """FlashOptim and torchao keep codes and scales as the attributes of one object."""
+    fields = [value, *getattr(value, "__dict__", {}).values()]
+    return [field for field in fields if type(field) is torch.Tensor]

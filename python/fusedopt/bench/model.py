@@ -1,5 +1,7 @@
 """A workload's parameters and gradients, filled with random values."""
 
+from __future__ import annotations
+
 import itertools
 import math
 
@@ -25,7 +27,7 @@ class Model:
 
         self.params = [random(shape, 0.04).requires_grad_() for shape in workload.shapes]
 
-        unit = _ALIGNMENT_BYTES // dtype.itemsize
+        unit = _ALIGNMENT_BYTES // self.params[0].element_size()
         lengths = [math.ceil(param.numel() / unit) * unit for param in self.params]
         *starts, total = itertools.accumulate(lengths, initial=0)
         shifts = [place * unit for place in range(_PLACES if moving else 1)]
@@ -34,7 +36,7 @@ class Model:
             [
                 [
                     buffer.as_strided(param.shape, param.stride(), start + shift)
-                    for param, start in zip(self.params, starts, strict=True)
+                    for param, start in zip(self.params, starts)
                 ]
                 for shift in shifts
             ]
@@ -42,5 +44,5 @@ class Model:
         self.move_gradients()
 
     def move_gradients(self) -> None:
-        for param, gradient in zip(self.params, next(self._gradients), strict=True):
+        for param, gradient in zip(self.params, next(self._gradients)):
             param.grad = gradient

@@ -1,5 +1,7 @@
 """The results of a run with the machine that gave them, as JSON data and as a table."""
 
+from __future__ import annotations
+
 import importlib.metadata
 import platform
 from collections.abc import Sequence
@@ -61,9 +63,10 @@ def format_report(report: Report) -> str:
     for result in (Result(**fields) for fields in report["results"]):
         extra_mb = None if result.extra_bytes is None else result.extra_bytes / 1e6
         figures = (result.ms, result.floor_ms, result.ratio, result.host_ms, extra_mb)
+        step = result.step + (",groups" if result.groups == "each" else "")
         rows.append(
             [
-                *(result.workload, result.step, result.optimizer, result.gradients),
+                *(result.workload, step, result.optimizer, result.gradients),
                 *("-" if figure is None else f"{figure:.3f}" for figure in figures),
                 f"{result.status}: {result.reason}" if result.reason else "",
             ]

@@ -1,5 +1,7 @@
 """Prints how the time and the memory of a step grow with the number of tensors."""
 
+from __future__ import annotations
+
 import argparse
 from collections.abc import Sequence
 

@@ -4,6 +4,8 @@ The host's work does not depend on the size of a shard, so one rank is enough. I
 one call on an idle device returns. On the CPU, where that includes the arithmetic, it shows little.
 """
 
+from __future__ import annotations
+
 import argparse
 import os
 import statistics

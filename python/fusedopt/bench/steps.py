@@ -1,6 +1,9 @@
 """The kinds of step that are timed."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -11,26 +14,66 @@ WEIGHT_DECAY = 0.1
 # check could hardly tell a clipped step from a plain one.
 EPS = 1e-4
 
+HYPERPARAMETERS: dict[str, dict[str, Any]] = {
+    "AdamW": {"lr": LR, "weight_decay": WEIGHT_DECAY, "betas": BETAS, "eps": EPS},
+    "LAMB": {"lr": LR, "weight_decay": WEIGHT_DECAY, "betas": BETAS, "eps": EPS},
+    "Lion": {"lr": LR, "weight_decay": WEIGHT_DECAY, "betas": BETAS},
+    "Adagrad": {"lr": LR, "weight_decay": WEIGHT_DECAY, "eps": EPS},
+}
+
 
 @dataclass(frozen=True)
 class Step:
     name: str
-    bytes_moved: int  # Per parameter, at the least.
-    bytes_held: int  # Per parameter, with its gradient and state.
+    bytes_moved: float  # Per parameter, at the least.
+    bytes_held: float  # Per parameter, with its gradient and state.
     dtype: torch.dtype = torch.float32
-    lamb: bool = False
+    rule: str = "AdamW"
     max_grad_norm: float | None = None
-    master_weights: bool = False
+    storage: dict[str, Any] = field(default_factory=dict)  # As fusedopt's keywords.
+    by_default: bool = True
 
+    @property
+    def lamb(self) -> bool:
+        return self.rule == "LAMB"
+
+    @property
+    def master_weights(self) -> bool:
+        return bool(self.storage.get("master_weights"))
+
+    @property
+    def coded(self) -> bool:
+        return self.storage.get("state_dtype") == "int8"
+
+
+def _layout(name: str, moved: float, held: float, dtype: torch.dtype, **storage: object) -> Step:
+    """A rarer way to store AdamW's tensors, timed only on request."""
+    return Step(name, moved, held, dtype, storage=storage, by_default=False)
+
+
+_BF16 = torch.bfloat16
+_MASTER: dict[str, Any] = {"master_weights": True}
+_STOCHASTIC: dict[str, Any] = {"stochastic_rounding": True}
+_M16: dict[str, Any] = {"state_dtype": "bfloat16"}
 
 STEPS = {
     step.name: step
     for step in [
         Step("adamw", 28, 16),
         Step("adamw-clip", 32, 16, max_grad_norm=1.0),
-        Step("adamw-bf16", 14, 8, torch.bfloat16),
-        Step("adamw-master", 26, 14, torch.bfloat16, master_weights=True),
-        Step("lamb", 44, 16, lamb=True, max_grad_norm=1.0),
-        Step("lamb-noclip", 40, 16, lamb=True),
+        Step("adamw-bf16", 14, 8, _BF16),
+        Step("adamw-master", 26, 14, _BF16, storage=_MASTER),
+        Step("lamb", 44, 16, rule="LAMB", max_grad_norm=1.0),
+        Step("lamb-noclip", 40, 16, rule="LAMB"),
+        Step("lamb-bf16", 22, 8, _BF16, rule="LAMB", max_grad_norm=1.0),
+        Step("lion", 20, 12, rule="Lion"),
+        Step("adagrad", 20, 12, rule="Adagrad"),
+        Step("adamw-master-m16-stochastic", 18, 10, _BF16, storage=_MASTER | _M16 | _STOCHASTIC),
+        _layout("adamw-master-m16", 18, 10, _BF16, **_MASTER, **_M16),
+        _layout("adamw-bf16-stochastic", 14, 8, _BF16, **_STOCHASTIC),
+        _layout("adamw-bf16-m32", 22, 12, _BF16, state_dtype="float32"),
+        _layout("adamw-fp16", 22, 12, torch.float16),
+        _layout("adamw-m16", 20, 12, torch.float32, **_M16),
+        _layout("adamw-m16-stochastic", 20, 12, torch.float32, **_M16, **_STOCHASTIC),
     ]
 }

@@ -1,5 +1,7 @@
 """The clock: wall time of eight calls between two synchronizations, median of five."""
 
+from __future__ import annotations
+
 import statistics
 import time
 from collections.abc import Callable
@@ -31,7 +33,7 @@ class Pause:
     seconds: float
 
     @classmethod
-    def around(cls, work: Callable[[], None], device: Device) -> "Pause":
+    def around(cls, work: Callable[[], None], device: Device) -> Pause:
         typical = statistics.median(_time(work) for _ in range(BURSTS))
         return cls(work, *device.make_stall(_SHORTEST_PAUSE + 2 * typical))
 
@@ -74,7 +76,7 @@ def copy_bandwidth(device: Device) -> float:
     target = torch.empty_like(source)
     for _ in range(WARM_UP_CALLS):
         target.copy_(source)
-    return 2 * source.nbytes / wall_seconds(lambda: target.copy_(source), device)
+    return 2 * elements * source.element_size() / wall_seconds(lambda: target.copy_(source), device)
 
 
 def _time(call: Callable[[], object]) -> float:

@@ -1,5 +1,7 @@
 """The parameter shapes of real models."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 

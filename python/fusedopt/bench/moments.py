@@ -1,0 +1,40 @@
+"""Reads a parameter's moments, however its optimizer stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Entry = dict[str, Any]
+Reader = Callable[[Entry], Sequence[Tensor]]
+
+_ADAM_KEYS = ("exp_avg", "exp_avg_sq")
+_BITSANDBYTES_BLOCK = 256
+
+
+def read_moments(entry: Entry) -> Sequence[Tensor]:
+    return [entry[key] for key in (*_ADAM_KEYS, "sum") if key in entry]
+
+
+def read_bitsandbytes(entry: Entry) -> Sequence[Tensor]:
+    def decode(number: int) -> Tensor:
+        stored: Tensor = entry[f"state{number}"].view(-1)
+        if stored.dtype != torch.uint8:
+            return stored
+        scales = entry[f"absmax{number}"].repeat_interleave(_BITSANDBYTES_BLOCK)
+        values: Tensor = entry[f"qmap{number}"][stored.long()] * scales[: stored.numel()]
+        return values
+
+    return decode(1), decode(2)
+
+
+def read_flashoptim(entry: Entry) -> Sequence[Tensor]:
+    return [entry[key].materialize().float() for key in _ADAM_KEYS]
+
+
+def read_torchao(entry: Entry) -> Sequence[Tensor]:
+    """Its small tensors have plain moments, which `dequantize` turns to float32 as well."""
+    return [entry[key].dequantize().float() for key in _ADAM_KEYS]
