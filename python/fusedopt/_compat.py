@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.autograd.graph
@@ -40,6 +42,37 @@ def never_compiled(function: Function) -> Function:
     home = torch.compiler if RELEASE >= (2, 1) else importlib.import_module("torch._dynamo")
     disabled: Function = home.disable(function)
     return disabled
+
+
+@contextlib.contextmanager
+def scaled_by(scaler: Any, optimizer: Optimizer) -> Iterator[None]:
+    """Tells a step of a GradScaler's scale and overflow, in the attributes that torch 2 sets."""
+    if scaler is None or not scaler.is_enabled():
+        yield
+        return
+    record, scale = scaler._per_optimizer_states[id(optimizer)], scaler._get_scale_async()
+    if is_scaled := record["stage"].name != "UNSCALED":
+        scaler._check_inf_per_device(optimizer)
+    flags = [flag.to(scale.device) for flag in record["found_inf_per_device"].values()]
+    vars(optimizer).update(grad_scale=scale if is_scaled else None, found_inf=sum(flags))
+    try:
+        yield
+    finally:
+        for name in ("grad_scale", "found_inf"):
+            vars(optimizer).pop(name, None)
+
+
+def taking_the_scaler(step: Function) -> Function:
+    """Before torch 2, a GradScaler hands itself to a step that does its own unscaling."""
+    if RELEASE >= (2, 0):
+        return step
+
+    @functools.wraps(step)
+    def scaled_step(self: Optimizer, *args: Any, grad_scaler: Any = None, **kwargs: Any) -> Any:
+        with scaled_by(grad_scaler, self):
+            return step(self, *args, **kwargs)
+
+    return cast(Function, scaled_step)
 
 
 def increment_versions(tensors: Sequence[Tensor]) -> None:

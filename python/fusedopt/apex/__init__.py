@@ -1,68 +1,34 @@
 """Apex's FusedAdam and FusedLAMB over fusedopt's kernels: only the import line changes.
 
-They have Apex's arguments, defaults and checkpoints: float32 moments, and one step count per group.
+They have Apex's arguments, defaults, attributes and checkpoints. docs/apex.md has the differences.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._adam import AdamRule
 from .._base import Params, options_among
-from .._compat import never_compiled
-from .._engine import Group, Scalar, Storage
+from .._compat import scaled_by
+from .._engine import Group, Scalar
 from .._lamb import LayerwiseOptimizer
+from ._attributes import Unserved, option
+from ._optimizer import ApexOptimizer, rename
 
 __all__ = ["FusedAdam", "FusedLAMB"]
 
 
-class _ApexOptimizer(AdamRule):
-    _own_options = (*LayerwiseOptimizer._own_options, "grad_averaging", "step")
-    _fixed_options = ("amsgrad", "decoupled_weight_decay")
+class FusedAdam(ApexOptimizer):
+    """`apex.optimizers.FusedAdam`. It also takes the keywords that it had in BERT's time."""
 
-    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
-        if defaults.pop("amsgrad"):
-            raise RuntimeError(f"{type(self).__name__} has no AMSGrad; fusedopt.AdamW does")
-        defaults["decoupled_weight_decay"] = bool(defaults.pop("adam_w_mode"))
-        super().__init__(params, defaults)
-
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(self.defaults["set_grad_none"] if set_to_none is None else set_to_none)
-
-    def _numbers(self, options: Group) -> dict[str, Any]:
-        return {
-            **super()._numbers(options),
-            "count": options.get("step", 0) + 1.0,
-            "grad_averaging": options.get("grad_averaging", True),
-        }
-
-    def _storage(self, group: Group) -> Storage:
-        return super()._storage(group)._replace(count_key=None, moment_dtype="float32")
-
-    @never_compiled
-    def _update(self) -> None:
-        for group in self.param_groups:
-            if group.get("capturable") and group["params"]:
-                count = torch.as_tensor(group.get("step", 0), dtype=torch.int32)
-                if count is not group.get("step") or count.device != group["params"][0].device:
-                    group["step"] = count.to(group["params"][0].device).reshape(1)
-        super()._update()
-
-    def _on_launch(self) -> None:
-        found_inf = getattr(self, "found_inf", None)
-        for group in self.param_groups:
-            count = group.setdefault("step", 0)
-            if isinstance(count, Tensor) and found_inf is not None:
-                count += (found_inf == 0).to(count.device, count.dtype)
-            elif not found_inf:
-                group["step"] += 1
-
-
-class FusedAdam(_ApexOptimizer):
-    """`apex.optimizers.FusedAdam`."""
+    capturable = option("capturable")
+    master_weights = option("master_weights")
+    multi_tensor_adam = Unserved()
+    multi_tensor_adam_capturable = Unserved()
+    multi_tensor_adam_capturable_master = Unserved()
 
     def __init__(
         self,
@@ -77,8 +43,59 @@ class FusedAdam(_ApexOptimizer):
         set_grad_none: bool = True,
         capturable: bool = False,
         master_weights: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        eps_inside_sqrt: bool = False,
+        use_mt: bool = False,
+        amp_scale_adjustment: float = 1.0,
+        decoupled_weight_decay: bool | None = None,
+        differentiable: bool = False,
     ) -> None:
-        super().__init__(params, options_among(locals()))
+        options = options_among(locals())
+        del options["use_mt"]  # Every step is a multi-tensor one.
+        if options.pop("amp_scale_adjustment") != 1:
+            raise ValueError(
+                "amp_scale_adjustment belongs to apex.amp, which fusedopt does not replace. Use "
+                "torch.autocast with a GradScaler, and master_weights=True for fp16 parameters."
+            )
+        if max_grad_norm is None or (
+            isinstance(max_grad_norm, (int, float)) and max_grad_norm <= 0
+        ):
+            del options["max_grad_norm"]  # Scripts pass -1 for none.
+        if eps_inside_sqrt is False:
+            del options["eps_inside_sqrt"]
+        super().__init__(params, options)
+
+    @property
+    def param_groups_master(self) -> list[dict[str, list[Tensor | None]]]:
+        """The master weights, in groups like the parameters'. Those of bf16 ones are copies."""
+        if not self.master_weights:
+            return [{"params": [None] * len(group["params"])} for group in self.param_groups]
+        self._make_state(lambda param: param.dtype == torch.float16)
+        copies = iter(self.master_params())
+        return [
+            {"params": [self._master_of(param, next(copies)) for param in group["params"]]}
+            for group in self.param_groups
+        ]
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        grads: object = None,
+        output_params: object = None,
+        scale: object = None,
+        grad_norms: object = None,
+        **scaling: Any,
+    ) -> Any:
+        """It also takes `grad_scaler`, which torch warns of wherever a signature names it."""
+        if any(each is not None for each in (grads, output_params, scale, grad_norms)):
+            raise RuntimeError(
+                "step() takes no grads, output_params, scale or grad_norms, as in today's Apex. "
+                "In place of FP16_Optimizer, give FusedAdam the fp16 parameters with "
+                "master_weights=True, and call step(grad_scaler=scaler) with torch's GradScaler."
+            )
+        with scaled_by(scaling.pop("grad_scaler", None), self):
+            return super().step(closure, **scaling)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -88,9 +105,26 @@ class FusedAdam(_ApexOptimizer):
             device = group["params"][0].device
             group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=device)
 
+    def _master_of(self, param: Tensor, copy: Tensor) -> Tensor:
+        if param.dtype == torch.float32:
+            return param.detach()
+        master: Tensor = self.state.get(param, {}).get("master", copy)
+        return master
 
-class FusedLAMB(_ApexOptimizer, LayerwiseOptimizer):
+    def _numbers(self, options: Group) -> dict[str, Any]:
+        numbers = super()._numbers(options)
+        if options.get("eps_inside_sqrt"):  # That kernel corrected the rate and not the moments.
+            corrects = numbers["correct_moments"]
+            numbers.update(eps_inside_sqrt=1.0, correct_moments=0.0, correct_rate=corrects)
+        return numbers
+
+
+class FusedLAMB(ApexOptimizer, LayerwiseOptimizer):
     """`apex.optimizers.FusedLAMB`. Unlike Apex's, it leaves the gradients as they are."""
+
+    use_nvlamb = option("always_adapt")
+    multi_tensor_lamb = Unserved()
+    multi_tensor_l2norm = Unserved()
 
     def __init__(
         self,
@@ -106,7 +140,11 @@ class FusedLAMB(_ApexOptimizer, LayerwiseOptimizer):
         set_grad_none: bool = True,
         max_grad_norm: float | None = 1.0,
         use_nvlamb: bool = False,
+        *,
+        always_adapt: bool | None = None,
+        decoupled_weight_decay: bool | None = None,
+        differentiable: bool = False,
     ) -> None:
         options = options_among(locals())
-        options["always_adapt"] = options.pop("use_nvlamb")
+        rename(options, "use_nvlamb", "always_adapt")
         super().__init__(params, options)

@@ -1,5 +1,7 @@
 import copy
 import json
+import pickle
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -94,3 +96,121 @@ def test_a_checkpoint_from_before_the_first_step_resets_the_count(optimizer):
     optimizer.load_state_dict(checkpoint)
     optimizer.step()
     assert optimizer.param_groups[0]["step"] == 1
+
+
+@pytest.mark.parametrize("kind", [apex.FusedAdam, apex.FusedLAMB])
+def test_its_attributes_show_the_options_and_set_them(kind):
+    params, others = make_params([30], "cpu"), make_params([30], "cpu")
+    others[0].data.copy_(params[0])
+    changed = kind(params, weight_decay=0.5)
+    control = kind(others, weight_decay=0.5, adam_w_mode=False, set_grad_none=False)
+    assert (changed.adam_w_mode, changed.set_grad_none) == (1, True)
+    changed.adam_w_mode, changed.set_grad_none = 0, False
+    give_grads(params, others)
+    for each in (changed, control):
+        each.step()
+        each.zero_grad()
+    assert snapshot(changed) == snapshot(control)
+    assert params[0].grad is not None
+    copied = pickle.loads(pickle.dumps(changed))
+    assert (copied.adam_w_mode, copied.set_grad_none) == (0, False)
+    with pytest.raises(TypeError, match="must be True or False"):
+        changed.adam_w_mode = "False"
+
+
+def test_each_class_has_its_own_attributes_too():
+    adam = apex.FusedAdam(make_params([3], "cpu"), capturable=True)
+    assert (adam.capturable, adam.master_weights) == (True, False)
+    assert adam.param_groups_master == [{"params": [None]}]
+    lamb = apex.FusedLAMB(make_params([3], "cpu"), weight_decay=0.0)
+    assert not lamb.use_nvlamb
+    lamb.use_nvlamb = True
+    give_grads(lamb.param_groups[0]["params"])
+    lamb.step()
+    assert lamb.trust_ratios().item() != 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_master_weights_are_shown_in_groups(device, dtype):
+    params = make_params([30, 7], device, dtype)
+    optimizer = apex.FusedAdam([{"params": [p]} for p in params], master_weights=True)
+    for _ in range(2):
+        masters = [group["params"][0] for group in optimizer.param_groups_master]
+        assert all(map(torch.equal, masters, optimizer.master_params()))
+        assert all(torch.equal(master.to(dtype), p) for master, p in zip(masters, params))
+        give_grads(params)
+        optimizer.step()
+
+
+def test_a_script_can_restore_fp16_master_weights_itself(device):
+    saved = torch.randn(30, device=device)
+    param = torch.zeros(30, device=device, dtype=torch.float16)
+    optimizer = apex.FusedAdam([param], master_weights=True)
+    optimizer.param_groups_master[0]["params"][0].copy_(saved)
+    param.copy_(saved)
+    assert torch.equal(optimizer.master_params()[0], saved)
+
+
+@pytest.mark.parametrize("capturable", [True, False])
+@pytest.mark.parametrize("unscales_first", [True, False])
+def test_step_takes_the_grad_scaler(device, capturable, unscales_first):
+    if device == "cpu" and not hasattr(torch.amp, "GradScaler"):
+        pytest.skip("this torch has a GradScaler only for the GPU")
+    kind = torch.cuda.amp.GradScaler if device == "cuda" else partial(torch.amp.GradScaler, "cpu")
+    scaler, first = kind(init_scale=64.0), make_params([30], device)
+    second = clones(first)
+    ours, control = apex.FusedAdam(first, 0.5, capturable=capturable), apex.FusedAdam(second, 0.5)
+    for factor in (1.0, float("inf"), 3.0):
+        ours.zero_grad()
+        scaler.scale(first[0].sum() * factor).backward()
+        if unscales_first:
+            scaler.unscale_(ours)
+        ours.step(grad_scaler=scaler)
+        scaler.update()
+        if factor < 4:
+            second[0].grad = torch.full_like(second[0], factor)
+            control.step()
+    assert snapshot(ours) == snapshot(control)
+    assert (scaler.get_scale(), int(ours.param_groups[0]["step"])) == (32.0, 2)
+    assert not hasattr(ours, "found_inf")
+
+
+@pytest.mark.parametrize(("limit", "factor"), [(1.0, 0.1), (20, 1.0), (0, 1.0), (-1, 1.0)])
+def test_adam_clips_as_bert_asks(limit, factor):
+    param = torch.ones(4)
+    param.grad = torch.full((4,), 5.0)
+    optimizer = apex.FusedAdam([param], bias_correction=False, max_grad_norm=limit, use_mt=True)
+    optimizer.step()
+    assert optimizer.state[param]["exp_avg"].tolist() == pytest.approx(4 * [0.5 * factor], 1e-5)
+
+
+def test_eps_may_go_inside_the_root():
+    param = torch.ones(1)
+    param.grad = torch.full((1,), 2.0)
+    apex.FusedAdam([param], 0.1, betas=(0.5, 0.75), eps=3.0, eps_inside_sqrt=True).step()
+    assert param.item() == pytest.approx(1 - 0.1 * 0.25**0.5 / 0.5 * 1 / (1 + 3) ** 0.5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (apex.FusedAdam, {"adam_w_mode": False, "max_grad_norm": 2.0}),
+        (apex.FusedLAMB, {"adam_w_mode": False, "use_nvlamb": True}),
+    ],
+)
+def test_it_can_be_made_from_its_own_defaults(kind, options):
+    original = kind([torch.ones(3)], **options)
+    for each in (original, copy.deepcopy(original)):
+        assert kind([torch.ones(3)], **each.defaults).defaults == original.defaults
+
+
+def test_what_is_not_served_names_the_way_forward():
+    optimizer = apex.FusedAdam([torch.ones(3)])
+    with pytest.raises(RuntimeError, match=r"FP16_Optimizer.*master_weights=True"):
+        optimizer.step(grads=[torch.ones(3)], scale=128.0)
+    with pytest.raises(TypeError, match="grad_scalar"):
+        optimizer.step(grad_scalar=None)
+    with pytest.raises(AttributeError, match=r"no multi_tensor_adam.*Call step\(\)"):
+        _ = optimizer.multi_tensor_adam
+    with pytest.raises(ValueError, match=r"amp_scale_adjustment.*GradScaler"):
+        apex.FusedAdam([torch.ones(3)], amp_scale_adjustment=2.0)
