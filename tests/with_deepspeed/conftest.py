@@ -1,9 +1,11 @@
 import importlib.util
 import sys
+from unittest import mock
 
 import pytest
 
 import fusedopt.deepspeed
+from fusedopt.deepspeed._contracts import CONTRACTS
 from with_deepspeed.environment import Environment
 
 
@@ -26,6 +28,20 @@ def ops(_deepspeed_installed):
         if finder in finders or not type(finder).__module__.startswith("fusedopt")
     ]
     return deepspeed.ops
+
+
+class _Classes(dict):
+    def __missing__(self, name):
+        pytest.skip(f"this DeepSpeed has no {name}")
+
+
+@pytest.fixture(scope="module")
+def classes(ops):
+    """DeepSpeed's optimizers by name. Asking for one that came later skips the test."""
+    modules = {c.optimizer: sys.modules.get(f"deepspeed.{c.caller}") for c in CONTRACTS}
+    # A constructor for the CPU takes a second to learn the vendor, only for a warning.
+    with mock.patch("cpuinfo.cpuinfo.get_cpu_info_json", return_value="{}"):
+        yield _Classes({name: getattr(m, name) for name, m in modules.items() if name and m})
 
 
 @pytest.fixture

@@ -8,8 +8,10 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib import metadata
 from pathlib import Path
 
+from fusedopt.deepspeed._recognition import numbers
 from fusedopt.deepspeed._startup import FILE_NAME
 
 # All that is on the PATH: what DeepSpeed and its dependencies call to look at the machine.
@@ -66,6 +68,11 @@ def _lines_that_share_packages():
         for path in sorted(Path(folder).glob("*.pth")):
             if path.name != FILE_NAME:
                 yield f"import site; site.addpackage({folder!r}, {path.name!r}, None)"
+
+
+def before(release):
+    """Whether the installed DeepSpeed is older."""
+    return numbers(metadata.version("deepspeed")) < numbers(release)
 
 
 def free_port():

@@ -136,6 +136,57 @@ print(type(deepspeed.__loader__).__name__)
     assert hooked.run("-c", program).stdout == "SourceFileLoader\n"
 
 
+def test_the_first_releases_file_goes_on_working_and_can_be_renewed(environment):
+    path = environment.site_packages / FILE_NAME
+    shutil.copy(Path(__file__).parents[1] / "data" / "first-release-hook.pth", path)
+    put_deepspeed(environment, PROBING_PACKAGE)
+    show = ("-c", "import deepspeed; print(deepspeed.compatible)")
+    assert environment.run(*show).stdout == "{'needs_nvcc': False, 'needs_nothing': True}\n"
+    assert environment.hook("status").stdout.startswith(f"enabled: through {path}, which is out of")
+    assert environment.hook("enable").stdout.startswith(f"enabled: through {path}\n")
+
+
+@pytest.mark.parametrize("held", ["fusedopt", "deepspeed"])
+def test_two_threads_can_import_at_once(hooked, held):
+    """One is partway through a module that the hook wants, and has yet to import another."""
+    put_deepspeed(hooked, {**PROBING_PACKAGE, "__init__.py": ""})
+    program = f"""
+import faulthandler, importlib, sys, threading, time
+faulthandler.dump_traceback_later(20, exit=True)
+partway = threading.Event()
+
+def pause(frame, event, _):
+    if event == "call" and frame.f_globals.get("__name__") == {held!r} and not partway.is_set():
+        partway.set()
+        time.sleep(0.5)
+        import colorsys
+
+def first():
+    sys.setprofile(pause)
+    importlib.import_module({held!r})
+
+thread = threading.Thread(target=first)
+thread.start()
+partway.wait()
+from deepspeed.ops.op_builder.all_ops import ALL_OPS
+thread.join()
+print(ALL_OPS["needs_nvcc"].is_compatible())
+"""
+    assert hooked.run("-c", program).stdout == "False\n"
+
+
+def test_nothing_is_imported_under_the_lock_of_all_imports(hooked):
+    put_deepspeed(hooked, PROBING_PACKAGE)
+    program = """
+import _imp, builtins
+real, locked = builtins.__import__, []
+builtins.__import__ = lambda *a, **k: (_imp.lock_held() and locked.append(a[0]), real(*a, **k))[1]
+import deepspeed
+print(deepspeed.compatible["needs_nvcc"], locked)
+"""
+    assert hooked.run("-c", program).stdout == "False []\n"
+
+
 def test_a_failed_probe_means_not_compatible(environment):
     put_deepspeed(environment, PROBING_PACKAGE)
     show = ("-c", "import deepspeed; print(deepspeed.compatible)")

@@ -1,41 +1,37 @@
 """DeepSpeed's own classes over the served ops."""
 
 import copy
-import json
+import importlib
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
-from fusedopt.deepspeed import _ops, _steps
+from fusedopt.deepspeed import _kernels, _steps
+from fusedopt.deepspeed._contracts import CONTRACTS
+from with_deepspeed.comparison import trajectories
+from with_deepspeed.environment import before
 
-PEERS = json.loads((Path(__file__).parents[1] / "data" / "peer-trajectories.json").read_text())
-RECORDED = [case for case in PEERS["cases"] if case["optimizer"].startswith("deepspeed.")]
+BY_CLASS = {contract.optimizer: contract for contract in CONTRACTS if contract.optimizer}
+RECORDED = [(case, contract) for case, contract in trajectories.CASES if "final" in case]
+ADAMS = ["FusedAdam", "DeepSpeedCPUAdam", "FusedLamb"]
 SHAPES = [(7,), (33, 65), (3, 4100), (5,)]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _quick_cpu_info():
-    """DeepSpeedCPUAdam's constructor takes a second to learn the vendor, only for a warning."""
-    pytest.importorskip("cpuinfo")
-    with mock.patch("cpuinfo.cpuinfo.get_cpu_info_json", return_value="{}"):
-        yield
-
-
-@pytest.fixture(scope="module")
-def classes(ops):
-    kinds = ops.adam.FusedAdam, ops.adam.DeepSpeedCPUAdam, ops.lamb.FusedLamb
-    return {kind.__name__: kind for kind in kinds}
-
-
-@pytest.fixture(params=["FusedAdam", "DeepSpeedCPUAdam", "FusedLamb"])
+@pytest.fixture(params=BY_CLASS)
 def kind(request, classes):
     return classes[request.param]
 
 
 def place(kind, device):
-    return "cpu" if kind.__name__ == "DeepSpeedCPUAdam" else device
+    return device if BY_CLASS[kind.__name__].on_gpu else "cpu"
+
+
+def skip_before(release, what):
+    if before(release):
+        pytest.skip(f"DeepSpeed before {release} has no {what}")
 
 
 def make_params(device="cpu", dtypes=(torch.float32,), shapes=SHAPES):
@@ -68,27 +64,45 @@ def assert_same(optimizer, other):
 
 @pytest.fixture
 def op_calls():
-    with mock.patch.object(_ops, "update", wraps=_ops.update) as spy:
+    """Only an op's own functions make their updates in this module."""
+    with mock.patch.object(_kernels, "Update", wraps=_kernels.Update) as spy:
         yield spy
 
 
 @pytest.mark.parametrize("step", [lambda o: o.step(), long_way], ids=["shortcut", "long way"])
-@pytest.mark.parametrize("case", RECORDED, ids=lambda case: case["optimizer"])
-def test_it_follows_deepspeeds_own_kernels(classes, device, case, step):
-    kind = classes[case["optimizer"].removeprefix("deepspeed.")]
+@pytest.mark.parametrize(("case", "contract"), RECORDED, ids=[c.optimizer for _, c in RECORDED])
+def test_it_follows_deepspeeds_own_kernels(classes, device, case, contract, step):
+    assert classes[contract.optimizer]
+    if contract.op == "cpu_adagrad":
+        skip_before("0.19.8", "such decay")
+    params = trajectories.follow(case, contract, device, step)
+    for param, expected in zip(params, trajectories.tensors(case["final"], "cpu")):
+        assert (param.cpu() - expected).abs().max() <= 2e-5 * expected.abs().max()
 
-    def tensors(lists):
-        pairs = zip(lists, PEERS["shapes"], strict=True)
-        return [torch.tensor(x, device=place(kind, device)).view(shape) for x, shape in pairs]
 
-    params = tensors(PEERS["initial"])
-    optimizer = kind(params, **case["kwargs"])
-    for grads in PEERS["grads"]:
-        for param, grad in zip(params, tensors(grads), strict=True):
-            param.grad = grad
-        step(optimizer)
-    for param, expected in zip(params, tensors(case["final"]), strict=True):
-        assert (param - expected).abs().max() <= 2e-5 * expected.abs().max()
+@pytest.mark.parametrize(("name", "move"), [("FusedLion", 1), ("DeepSpeedCPULion", -1)])
+def test_lion_moves_a_weight_that_has_no_gradient_as_deepspeeds_does(classes, name, move, device):
+    param = torch.zeros(40, device=place(classes[name], device))
+    param.grad = torch.zeros_like(param)
+    optimizer = classes[name]([param], lr=0.5)
+    for _ in range(2):
+        optimizer.step()
+    assert param.tolist() == 40 * [move]
+
+
+def test_adagrad_takes_sparse_gradients(classes):
+    sparse, dense = (torch.nn.Embedding.from_pretrained(torch.ones(6, 3), False) for _ in range(2))
+    sparse.sparse = True
+    optimizers = [classes["DeepSpeedCPUAdagrad"](each.parameters()) for each in (sparse, dense)]
+    for rows in ([1, 4], [4, 5]):
+        for embedding, optimizer in zip((sparse, dense), optimizers):
+            embedding.weight.grad = None
+            embedding(torch.tensor(rows)).square().sum().backward()
+            if embedding is sparse:
+                embedding.weight.grad = embedding.weight.grad.coalesce()
+            optimizer.step()
+    assert torch.equal(sparse.weight, dense.weight)
+    assert (sparse.weight[[1, 4, 5]] < 1).all()
 
 
 @pytest.mark.parametrize("decoupled", [True, False])
@@ -106,6 +120,7 @@ def test_adam_has_both_kinds_of_decay(classes, name, option, decoupled):
     torch.testing.assert_close(params, expected, check_dtype=False, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ADAMS, indirect=True)
 def test_bias_correction_can_be_off(kind):
     param = torch.ones(4, requires_grad=True)
     options = {"min_coeff": 1.0, "max_coeff": 1.0} if kind.__name__ == "FusedLamb" else {}
@@ -122,6 +137,9 @@ def test_bias_correction_can_be_off(kind):
     ids=["fp32", "bf16", "mixed"],
 )
 def test_the_shortcut_equals_deepspeeds_loop(kind, device, dtypes):
+    if kind.__name__ == "FusedAdam" and torch.bfloat16 in dtypes:
+        skip_before("0.9.3", "bf16 in FusedAdam")
+
     def make():
         params = make_params(place(kind, device), dtypes, SHAPES + SHAPES)
         groups = [{"params": params[:4]}, {"params": params[4:], "lr": 0.3, "weight_decay": 0}]
@@ -151,6 +169,38 @@ def test_a_rate_below_zero_is_taken_as_in_deepspeed(kind):
     torch.testing.assert_close(up - 1, 1 - down)
 
 
+@pytest.mark.parametrize("step", [lambda o: o.step(), long_way], ids=["shortcut", "long way"])
+@pytest.mark.parametrize("name", ["FusedAdam", "DeepSpeedCPUAdam"])
+def test_adam_takes_numbers_out_of_the_usual_ranges(classes, name, step):
+    """OneCycle's decay takes beta1 above 1. Only the op for the GPU applies a negative decay."""
+    param, expected, m, v = torch.ones(4), 1.0, 0.0, 0.0
+    param.grad = torch.full((4,), 2.0)
+    optimizer = classes[name]([param], lr=0.1, eps=-0.5, weight_decay=-0.25)
+    for count, beta1 in enumerate([0.9, 1.25, -0.5], 1):
+        optimizer.param_groups[0]["betas"] = (beta1, 0.5)
+        step(optimizer)
+        m, v = beta1 * m + (1 - beta1) * 2, 0.5 * v + 0.5 * 4
+        direction = m / (1 - beta1**count) / ((v / (1 - 0.5**count)) ** 0.5 - 0.5)
+        expected -= 0.1 * (direction - 0.25 * expected * (name == "FusedAdam"))
+    assert param.tolist() == pytest.approx(4 * [expected], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "number",
+    [-1, 0, 1, 2.5, float("inf"), float("nan"), np.float32(0.5), torch.tensor(0.5)],
+    ids=repr,
+)
+def test_no_number_is_refused(kind, number):
+    params = make_params(shapes=[(7,)])
+    optimizer = kind(params)
+    group = optimizer.param_groups[0]
+    group.update(lr=number, betas=(number, number), eps=number, weight_decay=number)
+    give_grads(params, 0)
+    for _ in range(2):
+        optimizer.step()
+    assert optimizer.state[params[0]]["step"] == 2
+
+
 def test_an_ordinary_step_is_one_batch(kind, device, op_calls):
     params = make_params(place(kind, device))
     optimizer = kind(params)
@@ -165,7 +215,8 @@ def test_an_ordinary_step_is_one_batch(kind, device, op_calls):
 def test_closures_and_hooks_run_once(kind):
     params, events = make_params(), []
     optimizer = kind(params)
-    optimizer.register_step_post_hook(lambda *_: events.append("hook"))
+    if has_hooks := hasattr(optimizer, "register_step_post_hook"):
+        optimizer.register_step_post_hook(lambda *_: events.append("hook"))
 
     def closure():
         events.append("closure")
@@ -175,7 +226,7 @@ def test_closures_and_hooks_run_once(kind):
 
     for _ in range(2):
         assert optimizer.step(closure).dim() == 0
-    assert events == 2 * ["closure", "hook"]
+    assert events == 2 * (["closure", "hook"] if has_hooks else ["closure"])
 
 
 def test_a_step_may_come_between_forward_and_backward(kind):
@@ -222,9 +273,10 @@ def test_moments_of_the_wrong_size_are_refused(kind):
     optimizer = kind(params)
     give_grads(params, 0)
     optimizer.step()
-    optimizer.state[params[0]]["exp_avg"] = torch.zeros(4)
+    key = "exp_avg_sq" if "Adagrad" in kind.__name__ else "exp_avg"
+    optimizer.state[params[0]][key] = torch.zeros(4)
     before = params[0].clone()
-    with pytest.raises(RuntimeError, match=r"shape \(8,\).*exp_avg has another shape"):
+    with pytest.raises(RuntimeError, match=rf"shape \(8,\).*{key} has another shape"):
         optimizer.step()
     assert torch.equal(params[0], before)
 
@@ -252,7 +304,7 @@ def test_lamb_takes_scaled_16_bit_gradients_and_writes_copies(
     for step in range(3):
         give_grads(copies, step)
         grads = [p.grad for p in copies]
-        for param, grad in zip(expected, grads, strict=True):
+        for param, grad in zip(expected, grads):
             param.grad = grad.float() / 64
         oracle.step()
         op_calls.reset_mock()
@@ -263,7 +315,7 @@ def test_lamb_takes_scaled_16_bit_gradients_and_writes_copies(
         )
         assert op_calls.called == (step == 0)
         assert_same(optimizer, oracle)
-        assert all(torch.equal(c, p.to(dtype)) for c, p in zip(copies, params, strict=True))
+        assert all(torch.equal(c, p.to(dtype)) for c, p in zip(copies, params))
 
 
 def test_lamb_clips_by_the_norms_that_it_is_given(classes):
@@ -308,7 +360,7 @@ def test_the_scaled_update_multiplies_and_its_pieces_give_the_same_bits(cpu_adam
     torch.testing.assert_close(whole, expected, rtol=1e-6, atol=1e-7)
 
     out, size = torch.zeros(10007, dtype=torch.bfloat16), 3 * cpu_adam.adam_block_numel()
-    for piece, share in zip(pieces.split(size, dim=1), out.split(size), strict=True):
+    for piece, share in zip(pieces.split(size, dim=1), out.split(size)):
         cpu_adam.adam_update_scaled_copy(*numbers, *piece, factor, share)
     assert torch.equal(pieces, whole)
     assert torch.equal(out, whole[0].bfloat16())
@@ -316,8 +368,7 @@ def test_the_scaled_update_multiplies_and_its_pieces_give_the_same_bits(cpu_adam
 
 def test_offload_can_scale_and_copy_out_through_the_class(classes):
     kind = classes["DeepSpeedCPUAdam"]
-    if not hasattr(kind, "copy_supported"):
-        pytest.skip("DeepSpeed before 0.20 does neither")
+    skip_before("0.20.2", "scaled update")
     (param,), (other,), (expected,) = (make_params(shapes=[(1000,)]) for _ in range(3))
     copying, scaling, oracle = kind([param]), kind([other]), kind([expected])
     assert copying.copy_supported()
@@ -352,12 +403,53 @@ def test_cpu_adam_takes_16_bit_parameters(classes, dtype, wide_moments):
     torch.testing.assert_close(params, expected, check_dtype=False, rtol=2e-2, atol=2e-2)
 
 
-@pytest.mark.parametrize("function", ["adam_rollback", "zenflow_adam_create"])
-def test_a_missing_function_is_named(cpu_adam, function):
-    with pytest.raises(AttributeError, match=f"cpu_adam op, but not its function {function}"):
-        getattr(cpu_adam, function)
+@pytest.mark.parametrize(
+    "step", [lambda o, c: o.step(None, c), lambda o, c: o.step(fp16_param_groups=c)]
+)
+@pytest.mark.parametrize("name", ["DeepSpeedCPUAdam", "DeepSpeedCPULion", "DeepSpeedCPUAdagrad"])
+def test_an_old_class_writes_the_fp16_weights_that_it_is_given(classes, name, step, device):
+    if not before("0.14.3"):
+        pytest.skip("DeepSpeed has dropped fp16_param_groups")
+    params, copies = make_params(), make_params(device, [torch.float16])
+    optimizer = classes[name](params, lr=0.1)
+    for seed in range(2):
+        give_grads(params, seed)
+        step(optimizer, [copies])
+        assert all(torch.equal(c.cpu(), p.half()) for c, p in zip(copies, params))
+
+
+@pytest.mark.parametrize("shape", [(300007,), (6, 9)])
+def test_rollback_undoes_a_step(ops, shape):
+    op = ops.op_builder.CPUAdamBuilder().load()
+    op.create_adam(-2, 0.1, 0.9, 0.999, 1e-8, 0.1, True, False)
+    tensors = [each.T if each.dim() == 2 else each for each in torch.rand(4, *shape)]
+    start, numbers = [each.clone() for each in tensors], (-2, 3, 0.1, 0.9, 0.999, 1e-3, 0.1, True)
+    op.adam_update(*numbers, *tensors)
+    assert (tensors[0] - start[0]).abs().mean() > 1e-3
+    assert op.adam_rollback(*numbers, *tensors) == 0
+    torch.testing.assert_close(tensors, start, rtol=1e-5, atol=1e-6)
+
+
+def test_rollback_of_a_first_step_leaves_no_negative_moment(cpu_adam):
+    numbers = (-1, 1, 0.1, 0.9, 0.999, 1e-8, 0.0, True)
+    tensors = torch.cat([torch.randn(2, 1000), torch.zeros(2, 1000)])
+    cpu_adam.adam_update(*numbers, *tensors)
+    cpu_adam.adam_rollback(*numbers, *tensors)
+    assert 0 <= tensors[3].min() <= tensors[3].max() < 1e-8
+
+
+def test_rollback_refuses_what_is_not_float32(cpu_adam):
+    param, *moments = torch.ones(3, 8)
+    with pytest.raises(RuntimeError, match=r"the gradient has 8 elements of torch\.bfloat16"):
+        cpu_adam.adam_rollback(-1, 1, 0.1, 0.9, 0.99, 0, 0, True, param, param.bfloat16(), *moments)
+    assert (param == 1).all()
+
+
+def test_a_missing_function_is_named(cpu_adam):
+    with pytest.raises(AttributeError, match="cpu_adam op, but not its function zenflow_adam_wait"):
+        cpu_adam.zenflow_adam_wait(0)
 
 
 def test_other_ops_are_left_to_deepspeed(ops):
-    builder = ops.op_builder.CPULionBuilder
+    builder = importlib.import_module("deepspeed.ops.op_builder.quantizer").QuantizerBuilder
     assert builder.load.__code__.co_filename.startswith(str(Path(ops.__file__).parent))

@@ -5,14 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from fusedopt.deepspeed._contracts import (
-    CONTRACTS,
-    NEWEST,
-    call_digests,
-    kernel_digest,
-    objection,
-    step_digest,
-)
+from fusedopt.deepspeed._contracts import CONTRACTS, NEWEST
+from fusedopt.deepspeed._recognition import caller_file, contracts_of, objection
+from with_deepspeed.releases.reading import faults_of
 
 BY_OP = {contract.op: contract for contract in CONTRACTS}
 # In each op's caller, and in its kernel.
@@ -20,6 +15,10 @@ CHANGES = {
     "fused_adam": [("beta1, beta2, group['eps']", "beta2, beta1, group['eps']"), ("+ epsilon", "")],
     "cpu_adam": [("p.data, p.grad.data", "p.grad.data, p.data"), ("+ _eps", "")],
     "fused_lamb": [("max_coeff, min_coeff,", "min_coeff, max_coeff,"), ("/ grad_scale", "")],
+    "fused_lion": [("[g_32, p_32, m_32]", "[p_32, g_32, m_32]"), ("c > 0", "c >= 0")],
+    "cpu_lion": [("beta1, beta2,", "beta2, beta1,"), ("* after_decay", "")],
+    "cpu_adagrad": [("group['lr'], group['eps']", "group['eps'], group['lr']"), ("+ _eps", "")],
+    "async_io": [("(buffer, path", "(path, buffer"), ('"file_offset"_a', '"length"_a')],
 }
 
 
@@ -36,8 +35,7 @@ def version(ops):
 
 
 def files_of(contract, package):
-    caller = package.joinpath("ops", *contract.module.split(".")).with_suffix(".py")
-    return caller, package / "ops" / "csrc" / contract.kernel_file
+    return caller_file(contract, package), package / "ops" / "csrc" / contract.kernel_file
 
 
 def change(path, old, new):
@@ -46,34 +44,33 @@ def change(path, old, new):
     path.write_text(text.replace(old, new))
 
 
-@pytest.fixture(params=BY_OP)
-def contract(request):
+@pytest.fixture(params=CHANGES)
+def contract(request, installed, version):
+    if BY_OP[request.param] not in contracts_of(installed, version):
+        pytest.skip(f"this DeepSpeed has no {request.param}")
     return BY_OP[request.param]
 
 
 @pytest.fixture
 def package(tmp_path, installed, contract):
-    for source, copy in zip(
-        files_of(contract, installed), files_of(contract, tmp_path), strict=True
-    ):
+    for source, copy in zip(files_of(contract, installed), files_of(contract, tmp_path)):
         copy.parent.mkdir(parents=True)
-        shutil.copy(source, copy)
+        if source.exists():  # Old releases keep cpu_adam's kernel elsewhere.
+            shutil.copy(source, copy)
     return tmp_path
 
 
-def test_the_installed_release_is_known(ops, installed, version, contract):
-    """For a new release, the failures show the digests to add."""
-    step = getattr(getattr(ops, contract.module.split(".")[0]), contract.optimizer).step
-    assert call_digests(contract, installed) <= contract.calls
-    assert step_digest(step) in contract.steps
-    if version == NEWEST:
-        assert kernel_digest(contract, installed) == contract.kernel
-    assert objection(contract, installed, version) is None
+def test_the_installed_release_is_known(installed, version):
+    """For a new release, the faults show the digests to add."""
+    contracts = contracts_of(installed, version)
+    assert len(contracts) >= 5
+    assert [(c.op, fault) for c in contracts for fault in faults_of(c, installed, version)] == []
 
 
 def test_other_arguments_are_refused_whatever_the_version(contract, package, version):
     change(files_of(contract, package)[0], *CHANGES[contract.op][0])
     assert "calls it in a way" in objection(contract, package, version)
+    assert any(" takes " in fault for fault in faults_of(contract, package, version))
 
 
 def test_a_later_release_is_served_until_its_arithmetic_changes(contract, package, version):
@@ -107,7 +104,7 @@ FusedAdam([param])
 print("constructed")
 """
     output = hooked.run("-c", program, check=False).stdout
-    assert "fusedopt: serving cpu_adam, fused_lamb to" in output
+    assert "fusedopt: serving cpu_adam, fused_lamb, " in output
     assert "count 4" in output
     assert "RuntimeError: DeepSpeed could not build fused_adam. fusedopt does not serve" in output
     assert "fused_adam: not recognized" in hooked.hook("status").stdout

@@ -7,14 +7,28 @@ from pathlib import Path
 
 import pytest
 
-from with_deepspeed.environment import free_port, single_rank
+from with_deepspeed.environment import before, free_port, single_rank
 
 pytestmark = pytest.mark.usefixtures("_deepspeed_installed")
 
 PROGRAMS = Path(__file__).parent / "programs"
 ON_THE_CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-ANNOUNCEMENT = "fusedopt: serving fused_adam, cpu_adam, fused_lamb to DeepSpeed"
+ANNOUNCEMENT = "fusedopt: serving fused_adam, cpu_adam, fused_lamb, "
 CANNOT_BUILD = "Ninja is required|ninja not being installed|Error building extension"
+
+
+@pytest.fixture
+def _engine_starts():
+    if before("0.14.1"):
+        pytest.skip("without a GPU, this DeepSpeed's engine needs Intel's packages")
+
+
+def assert_trained(results):
+    for name, result in results.items():
+        if name.startswith("adamw"):
+            assert result["losses"] == pytest.approx(result["losses with torch"], rel=1e-4)
+        else:
+            assert result["losses"] == sorted(set(result["losses"]), reverse=True)
 
 
 def test_there_is_no_compiler(environment):
@@ -22,6 +36,7 @@ def test_there_is_no_compiler(environment):
     assert not any(shutil.which(tool, path=path) for tool in ["gcc", "c++", "nvcc", "ninja"])
 
 
+@pytest.mark.usefixtures("_engine_starts")
 def test_trainer_finetunes_t5_under_zero2_offload(hooked):
     output = hooked.run(PROGRAMS / "finetune_t5.py", **ON_THE_CPU, **single_rank()).stdout
     result = json.loads((hooked.folder / "result.json").read_text())
@@ -30,6 +45,7 @@ def test_trainer_finetunes_t5_under_zero2_offload(hooked):
     assert output.count(ANNOUNCEMENT) == 1
 
 
+@pytest.mark.usefixtures("_engine_starts")
 def test_two_ranks_train_under_the_deepspeed_launcher(hooked):
     (hooked.folder / "hosts").write_text("localhost slots=2\n")
     launcher = ["-m", "deepspeed.launcher.runner", "--hostfile=hosts", "--no_ssh_check"]
@@ -37,20 +53,34 @@ def test_two_ranks_train_under_the_deepspeed_launcher(hooked):
     output = hooked.run(*launcher, PROGRAMS / "train_mlp.py", **ON_THE_CPU).stdout
     assert output.count(ANNOUNCEMENT) == 2
     for rank in range(2):
-        results = json.loads((hooked.folder / f"rank{rank}.json").read_text())
-        lamb = results.pop("lamb")["losses"]
-        assert lamb == sorted(set(lamb), reverse=True)
-        for result in results.values():
-            assert result["losses"] == pytest.approx(result["losses with torch"], rel=1e-4)
+        assert_trained(json.loads((hooked.folder / f"rank{rank}.json").read_text()))
+    assert list((hooked.folder / "swap").rglob("*.swp"))
     assert not list((hooked.folder / "extensions").rglob("*.*"))
 
 
+def test_an_old_engine_trains_where_intels_packages_are_stood_in_for(hooked):
+    """Their CPU accelerator only imports those two, once gloo takes the place of oneCCL."""
+    if before("0.12.6") or not before("0.14.1"):
+        pytest.skip("older engines fail on the CPU whatever is done, and later ones need no help")
+    for name in ("intel_extension_for_pytorch", "oneccl_bindings_for_pytorch"):
+        (hooked.folder / f"{name}.py").touch()
+    program = f"""
+import deepspeed, runpy
+deepspeed.get_accelerator()._communication_backend_name = "gloo"
+runpy.run_path({str(PROGRAMS / "train_mlp.py")!r})
+"""
+    hooked.run("-c", program, **ON_THE_CPU, **single_rank())
+    assert_trained(json.loads((hooked.folder / "rank0.json").read_text()))
+
+
+@pytest.mark.usefixtures("_engine_starts")
 def test_without_the_hook_the_same_script_fails(environment):
     result = environment.run(PROGRAMS / "train_mlp.py", check=False, **ON_THE_CPU, **single_rank())
     assert result.returncode != 0
     assert re.search(CANNOT_BUILD, result.stdout)
 
 
+@pytest.mark.usefixtures("_engine_starts")
 @pytest.mark.parametrize(
     "launcher",
     [
@@ -66,6 +96,7 @@ def test_the_hook_reaches_the_processes_of_other_launchers(hooked, launcher):
     assert output.stdout.count(ANNOUNCEMENT) == (2 if "nproc" in launcher else 1)
 
 
+@pytest.mark.usefixtures("_engine_starts")
 def test_a_notebook_can_enable_it_after_a_build_has_failed(environment):
     program = f"""
 import runpy, torch, fusedopt.deepspeed

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from . import _startup, status
-from ._contracts import CONTRACTS, objection
+from ._recognition import contracts_of, objection
 from ._switch import VARIABLE, Switch, read_switch
 
 
@@ -78,8 +78,9 @@ def _show_status() -> int:
         return 0
     print(f"DeepSpeed {version}")
     unknown = "served by force" if read_switch() is Switch.FORCE else "not recognized"
-    for contract in CONTRACTS:
-        reason = objection(contract, Path(spec.origin).parent, version)
+    package = Path(spec.origin).parent
+    for contract in contracts_of(package, version):
+        reason = objection(contract, package, version)
         print(f"  {contract.op}: {f'{unknown}; {reason}' if reason else 'served'}")
     return 0
 

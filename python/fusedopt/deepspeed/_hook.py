@@ -1,6 +1,8 @@
 """Waits for DeepSpeed's modules to be imported, and patches each as soon as it has run."""
 
-import importlib.util
+from __future__ import annotations
+
+import importlib
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -21,8 +23,8 @@ def enable() -> None:
         return
     sys.meta_path.insert(0, _Watcher())
     for name, patch in _PATCHES.items():
-        if module := sys.modules.get(name):
-            patch(module)
+        if sys.modules.get(name):
+            patch(importlib.import_module(name))  # Which waits if another thread is running it.
 
 
 def is_active() -> bool:
@@ -32,10 +34,10 @@ def is_active() -> bool:
 def _soften_probes(all_ops: ModuleType) -> None:
     """Up to 0.19.4 the import asks every op if it could be built, and dies if nvcc is missing."""
 
-    def softened(probe: Callable[..., object]) -> Callable[..., object]:
+    def softened(builder: Any) -> Callable[..., object]:
         def is_compatible(*args: object, **kwargs: object) -> object:
             try:
-                return probe(*args, **kwargs)
+                return type(builder).is_compatible(builder, *args, **kwargs)
             except Exception:
                 return False
 
@@ -43,7 +45,7 @@ def _soften_probes(all_ops: ModuleType) -> None:
 
     # These instances are only ever probed. One that is asked to build still reports the cause.
     for builder in getattr(all_ops, "ALL_OPS", {}).values():
-        builder.is_compatible = softened(builder.is_compatible)
+        builder.is_compatible = softened(builder)
 
 
 def _serve_ops(deepspeed: ModuleType) -> None:
@@ -90,13 +92,18 @@ class _Watcher(MetaPathFinder):
             return None
         self._asking_the_others.add(name)
         try:
-            spec = importlib.util.find_spec(name)
+            spec = self._ask_the_others(name, path)
         finally:
             self._asking_the_others.remove(name)
         # A namespace package, such as a folder of configs named deepspeed, has no code to patch.
         if spec and spec.loader and spec.origin:
             spec.loader = _PatchingLoader(spec.loader)
         return spec
+
+    def _ask_the_others(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        """`importlib.util.find_spec` imports the parent, and a finder that imports can deadlock."""
+        finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+        return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
 
 
 class _PatchingLoader(Loader):
@@ -105,6 +112,9 @@ class _PatchingLoader(Loader):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__

@@ -1,4 +1,4 @@
-"""DeepSpeed's update rules, and one multi-tensor step of fusedopt's that applies them."""
+"""Applies one of the engine's rules to the tensors that DeepSpeed hands an op."""
 
 from __future__ import annotations
 
@@ -8,48 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import (
-    Columns,
-    Group,
-    Outcome,
-    Rule,
-    Scalar,
-    Settings,
-    Storage,
-    Update,
-    cause_of,
-    describe,
-    rules,
-)
-
-ADAM, LAMB = rules.ADAM, rules.LAMB
-
-# DeepSpeed counts steps itself, in Python.
-_PLAIN = Storage(ADAM.moments, count_key=None)
+from .._engine import Columns, Outcome, Rule, Scalar, Settings, Update, cause_of, describe
 
 
-def adam_settings(group: Group, step: Any, decoupled: object) -> Settings:
-    corrects = float(bool(group["bias_correction"]))
-    return _settings(ADAM, group, step, correct_moments=corrects, decoupled=float(bool(decoupled)))
-
-
-def lamb_settings(group: Group, step: Any, eps_mode: int) -> Settings:
-    return _settings(
-        LAMB,
-        group,
-        step,
-        correct_moments=0.0,
-        correct_rate=float(bool(group["bias_correction"])),
-        min_ratio=float(group["min_coeff"]),
-        max_ratio=float(group["max_coeff"]),
-        eps_inside_sqrt=float(eps_mode == 0),
-    )
-
-
-def _settings(rule: Rule, group: Group, step: Any, **numbers: Any) -> Settings:
-    beta1, beta2 = group["betas"]
-    shared = {"eps": group["eps"], "weight_decay": group["weight_decay"]}
-    return rule.settings(_PLAIN, count=float(step), beta1=beta1, beta2=beta2, **shared, **numbers)
+def rate_of(lr: Any) -> Scalar:
+    """DeepSpeed's ops take whatever converts to a float. A tensor needs no wait for the GPU."""
+    return lr if isinstance(lr, Tensor) else float(lr)
 
 
 def writing(columns: Mapping[str, object], settings: Settings) -> Settings:
@@ -57,16 +21,6 @@ def writing(columns: Mapping[str, object], settings: Settings) -> Settings:
     if "mirror" not in columns:
         return settings
     return settings._replace(storage=settings.storage._replace(weight_keys=("mirror",)))
-
-
-def divisor_for(factor: float) -> float:
-    """cpu_adam multiplies gradients by its scale, and fusedopt's kernels divide."""
-    return 1.0 / factor if factor else float("inf")
-
-
-def is_16_bit_copy(tensor: Tensor) -> bool:
-    """fused_lamb takes an empty or a float32 tensor to mean that no copy is wanted."""
-    return tensor.element_size() == 2 and tensor.numel() > 0
 
 
 def run(update: Update, grad_scale: Scalar = 1.0) -> Outcome | None:
@@ -93,7 +47,7 @@ def update(
     given = [Columns(0, list(range(len(params))), columns)]
     stand_ins: dict[tuple[str, int], Tensor] = {}
     while True:
-        attempt = Update(rule, [lr], [writing(columns, settings)], columns=given)
+        attempt = Update(rule, [rate_of(lr)], [writing(columns, settings)], columns=given)
         if (outcome := run(attempt, grad_scale)) is not None:
             break
         for index, role, fault in attempt.refusals:

@@ -1,5 +1,7 @@
 """The .pth file through which every Python process of an environment gets the hook."""
 
+from __future__ import annotations
+
 import os
 import site
 import sysconfig
@@ -13,6 +15,13 @@ def installed_files() -> list[Path]:
     """The copies that this Python reads when it starts."""
     folders = dict.fromkeys([*map(Path, site.getsitepackages()), *_user_site()])
     return [folder / FILE_NAME for folder in folders if os.path.isfile(folder / FILE_NAME)]
+
+
+def renewal(path: Path) -> str | None:
+    """The command that replaces a file from another release of fusedopt, if this is one."""
+    if path.read_bytes() == _text().encode():
+        return None
+    return "python -m fusedopt.deepspeed enable" + " --user" * (path.parent in _user_site())
 
 
 def install(for_user: bool = False) -> Path:

@@ -14,7 +14,7 @@ class Status:
 
 def status() -> Status:
     """The state of the hook for this process. It imports neither torch nor DeepSpeed."""
-    from ._startup import installed_files  # Training has no use for what this imports.
+    from ._startup import installed_files, renewal  # Training has no use for their imports.
 
     try:
         switch = read_switch()
@@ -22,7 +22,13 @@ def status() -> Status:
         return Status(False, str(error))
     if switch is Switch.OFF:
         return Status(False, f"turned off for this run by {VARIABLE}")
-    if files := installed_files():
+    files = installed_files()
+    for path in files:
+        if command := renewal(path):
+            return Status(
+                True, f"through {path}, which is out of date; to renew it, run: {command}"
+            )
+    if files:
         return Status(True, f"through {files[0]}")
     if is_active():
         return Status(True, "in this process only")

@@ -8,29 +8,20 @@ method then runs, and calls the op. So DeepSpeed alone creates state and words i
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._engine import Columns, Entry, Group, Outcome, Rule, Scalar, Settings, State, Update
-from ._kernels import (
-    ADAM,
-    LAMB,
-    adam_settings,
-    divisor_for,
-    is_16_bit_copy,
-    lamb_settings,
-    run,
-    writing,
-)
-from ._ops import CpuAdamOp, FusedAdamOp, FusedLambOp
+from .._engine import Group, Scalar, Settings, rules
+from ._batches import CountedBatch, columns_of, step_groups, step_on_host
+from ._ops.adagrad import CpuAdagradOp
+from ._ops.adam import CpuAdamOp, FusedAdamOp, adam_settings, divisor_for
+from ._ops.lamb import FusedLambOp, is_16_bit_copy, lamb_settings
+from ._ops.lion import CpuLionOp, FusedLionOp
 
 Shortcut = Callable[..., bool]
-
-_FUSED_ADAM_DTYPES = ({torch.float32}, {torch.bfloat16}, {torch.float16})
 
 
 def own_step(kind: Any) -> Any:
@@ -47,56 +38,63 @@ def add_shortcut(kind: Any, shortcut: Shortcut) -> None:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if not shortcut(self, *args, **kwargs):
+        # What follows the closure differs between releases, so only names can be trusted.
+        if args or not shortcut(self, **kwargs):
             long_way(self, None, *args, **kwargs)
         return loss
 
     had_instances = long_way is not kind.step
     kind.step = step
-    if had_instances:
+    if had_instances and hasattr(kind, "profile_hook_step"):  # Which runs their step hooks.
         kind.step = kind.profile_hook_step(step)
         kind.step.hooked = True
 
 
-def fused_adam(optimizer: Any, *unusual: object, **unusual_named: object) -> bool:
-    op = getattr(optimizer.multi_tensor_adam, "__self__", None)
-    if unusual or unusual_named or not isinstance(op, FusedAdamOp):
-        return False
-    rates, settings, lists, counters = [], [], [], []
-    for group in optimizer.param_groups:
-        if group["params"] and "step" not in group:
-            return False
-        if not (params := _with_gradients(group)):
-            continue
-        # DeepSpeed keeps a group's count with its last parameter, and advances it once per dtype.
-        counter = optimizer.state.get(params[-1])
-        if not counter or {param.dtype for param in params} not in _FUSED_ADAM_DTYPES:
-            return False
-        rates.append(group["lr"])
-        settings.append(adam_settings(group, counter["step"] + 1, optimizer.adam_w_mode))
-        lists.append(params)
-        counters.append(counter)
-    if run(Update(ADAM, rates, settings, lists, optimizer.state)) is None:
-        return False
-    _advance(counters)
-    return True
+def fused_adam(optimizer: Any, **unusual: object) -> bool:
+    def settings(group: Group, count: float) -> Settings:
+        return adam_settings(count, *_adam_numbers(group), optimizer.adam_w_mode)
+
+    is_ours = isinstance(getattr(optimizer.multi_tensor_adam, "__self__", None), FusedAdamOp)
+    return is_ours and not unusual and step_groups(optimizer, rules.ADAM, settings)
 
 
-def cpu_adam(optimizer: Any, grad_scale: float = 1.0, bf16_copy: object = None) -> bool:
+def fused_lion(optimizer: Any, **unusual: object) -> bool:
+    op = getattr(optimizer.multi_tensor_lion, "__self__", None)
+    if unusual or not isinstance(op, FusedLionOp):
+        return False
+    return step_groups(
+        optimizer, rules.LION, lambda group, _: op.settings(group["betas"], group["weight_decay"])
+    )
+
+
+def cpu_adam(optimizer: Any, grad_scale: float = 1.0, **unusual: object) -> bool:
     op = optimizer.ds_opt_adam
-    if bf16_copy is not None or not isinstance(op, CpuAdamOp):
+    if any(value is not None for value in unusual.values()) or not isinstance(op, CpuAdamOp):
         return False
-    batch = _CountedBatch(ADAM)
-    for group in optimizer.param_groups:
-        columns = _columns_of(group)
-        on_cpu = all(param.is_cpu for param in columns["param"])
-        settings_at = functools.partial(op.settings, optimizer.opt_id, group)
-        if not on_cpu or not batch.add(group["lr"], columns, optimizer.state, settings_at):
-            return False
-    if batch.run(divisor_for(grad_scale)) is None:
+    return step_on_host(
+        optimizer,
+        rules.ADAM,
+        lambda group, count: op.settings(optimizer.opt_id, count, *_adam_numbers(group)),
+        divisor_for(grad_scale),
+    )
+
+
+def cpu_lion(optimizer: Any, **unusual: object) -> bool:
+    op = optimizer.ds_opt_lion
+    if unusual or not isinstance(op, CpuLionOp):
         return False
-    _advance(batch.entries)
-    return True
+    return step_on_host(
+        optimizer, rules.LION, lambda group, _: op.settings(group["betas"], group["weight_decay"])
+    )
+
+
+def cpu_adagrad(optimizer: Any, **unusual: object) -> bool:
+    op = optimizer.ds_opt_adagrad
+    if unusual or not isinstance(op, CpuAdagradOp):
+        return False
+    return step_on_host(
+        optimizer, rules.ADAGRAD, lambda group, _: op.settings(group["eps"], group["weight_decay"])
+    )
 
 
 def fused_lamb(
@@ -106,14 +104,18 @@ def fused_lamb(
     scale: Scalar = 1.0,
     grad_norms: object = None,
 ) -> bool:
+    def settings(group: Group, count: float) -> Settings:
+        bounds = group["min_coeff"], group["max_coeff"]
+        return lamb_settings(count, *_adam_numbers(group), bounds, optimizer.eps_mode)
+
     optimizer.lamb_coeffs = []
     groups = optimizer.param_groups
     if grad_norms is not None or not isinstance(optimizer.fused_lamb_cuda, FusedLambOp):
         return False
-    batch = _CountedBatch(LAMB)
+    batch = CountedBatch(rules.LAMB, optimizer.state, settings)
     for number, group in enumerate(groups):
         if grads is None and output_params is None:
-            columns = _columns_of(group)
+            columns = columns_of(group)
         else:
             columns = {"param": list(group["params"]), "grad": _share_of(grads, groups, number)}
             if output_params is not None:
@@ -121,70 +123,17 @@ def fused_lamb(
             complete = all(len(column) == len(group["params"]) for column in columns.values())
             if not complete or not all(map(is_16_bit_copy, columns.get("mirror", []))):
                 return False
-        settings_at = functools.partial(lamb_settings, group, eps_mode=optimizer.eps_mode)
-        if group["max_grad_norm"] > 0 or not batch.add(
-            group["lr"], columns, optimizer.state, settings_at
-        ):
+        if group["max_grad_norm"] > 0 or not batch.add(group, columns):
             return False
     outcome = batch.run(scale)
-    if outcome is None or outcome.trust_ratios is None:
-        return False
-    _advance(batch.entries)
-    # Its rows read like DeepSpeed's list of one-element tensors, which would be slow to make.
-    optimizer.lamb_coeffs = outcome.trust_ratios.unsqueeze(1)
-    return True
+    if outcome is not None and outcome.trust_ratios is not None:
+        # Its rows read like DeepSpeed's list of one-element tensors, which would be slow to make.
+        optimizer.lamb_coeffs = outcome.trust_ratios.unsqueeze(1)
+    return outcome is not None
 
 
-class _CountedBatch:
-    """For the classes that keep a step count with every parameter."""
-
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
-        self._rates: list[Scalar] = []
-        self._settings: list[Settings] = []
-        self._columns: list[Columns] = []
-        self.entries: list[Entry] = []
-
-    def add(
-        self,
-        lr: Scalar,
-        columns: dict[str, list[Any]],
-        state: State,
-        settings_at: Callable[[float], Settings],
-    ) -> bool:
-        """Returns False if a parameter has no state yet, or is listed twice."""
-        entries: list[Any] = list(map(state.get, columns["param"]))
-        if not all(entries) or len(set(map(id, entries))) < len(entries):
-            return False
-        for role in ("exp_avg", "exp_avg_sq"):
-            columns[role] = [entry[role] for entry in entries]
-
-        places_by_count = defaultdict(list)
-        for place, entry in enumerate(entries):
-            places_by_count[float(entry["step"])].append(place)
-        for count, places in places_by_count.items():
-            share = columns
-            if len(places) < len(entries):
-                share = {role: [column[i] for i in places] for role, column in columns.items()}
-            indices = [len(self.entries) + i for i in places]
-            self._columns.append(Columns(len(self._rates), indices, share))
-            self._rates.append(lr)
-            self._settings.append(writing(share, settings_at(count + 1)))
-        self.entries += entries
-        return True
-
-    def run(self, grad_scale: Scalar) -> Outcome | None:
-        update = Update(self._rule, self._rates, self._settings, columns=self._columns)
-        return run(update, grad_scale)
-
-
-def _with_gradients(group: Group) -> list[Tensor]:
-    return [param for param in group["params"] if param.grad is not None]
-
-
-def _columns_of(group: Group) -> dict[str, list[Any]]:
-    params = _with_gradients(group)
-    return {"param": params, "grad": [param.grad for param in params]}
+def _adam_numbers(group: Group) -> tuple[Any, Any, Any, Any]:
+    return group["betas"], group["eps"], group["weight_decay"], group["bias_correction"]
 
 
 def _share_of(argument: object, groups: list[Group], number: int) -> list[Tensor]:
@@ -195,8 +144,3 @@ def _share_of(argument: object, groups: list[Group], number: int) -> list[Tensor
     if len(lists) != len(groups) or type(lists[number]) is not list:
         return []
     return [tensor for tensor in lists[number] if tensor is not None]
-
-
-def _advance(entries: list[Entry]) -> None:
-    for entry in entries:
-        entry["step"] += 1

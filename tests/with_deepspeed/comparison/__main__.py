@@ -18,12 +18,20 @@ from pathlib import Path
 import torch
 
 from fusedopt.bench.workloads import WORKLOADS
+from fusedopt.deepspeed._contracts import CONTRACTS
 from with_deepspeed.comparison.configs import CONFIGS
 from with_deepspeed.comparison.report import read, report_losses, report_times
 from with_deepspeed.environment import Environment, single_rank
 
 BUILD = "import sys, deepspeed.ops.op_builder as ops; getattr(ops, sys.argv[1])().load()"
 PROGRAMS = "with_deepspeed.comparison"
+# Those that DeepSpeed can build here, and that take a part in training.
+BUILDERS = {
+    contract.op: contract.builder
+    for contract in CONTRACTS
+    if contract.caller
+    and (torch.cuda.is_available() or contract.op not in ("fused_lamb", "fused_lion"))
+}
 
 
 def parse_arguments():
@@ -31,12 +39,16 @@ def parse_arguments():
     add = parser.add_argument
     add("--output", type=Path, help="a folder for the log and for every loss and time")
     add("--builds", type=Path, help="a folder that keeps DeepSpeed's compiled ops between runs")
+    add("--ops", nargs="+", choices=BUILDERS, default=list(BUILDERS), help="compare only these")
     add("--configs", nargs="*", default=[""], metavar="REGEX", help="as in Adam-zero2-offload-bf16")
     add("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="to time")
     add("--backends", nargs="+", default=["default"], help="time these of fusedopt's backends")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes at a time")
     add("--patience", type=float, default=900, metavar="SECONDS", help="for any one process")
-    parser.epilog = "An empty --configs or --workloads skips that part."
+    parser.epilog = (
+        "An empty --configs or --workloads skips that part. DeepSpeed's async_io needs libaio's "
+        "headers. Files are timed on the disk of TMPDIR."
+    )
     options = parser.parse_args()
     options.backends = list(dict.fromkeys(options.backends))
     return options
@@ -95,17 +107,17 @@ class Runner:
             futures.append(pool.submit(self.run, side, title, arguments, OMP_NUM_THREADS="1"))
         return futures
 
-    def start_timer(self, side, workloads):
+    def start_timer(self, side, ops, workloads):
         """It measures nothing until `finish`."""
         backend = {} if side in ("own", "default") else {"FUSEDOPT_BACKEND": side}
-        arguments = ["-m", f"{PROGRAMS}.timing", self.folder / f"times-{side}.json", *workloads]
+        output = self.folder / f"times-{side}.json"
+        arguments = ["-m", f"{PROGRAMS}.timing", output, ",".join(ops), *workloads]
         return self.start(side, arguments, backend, stdin=subprocess.PIPE)
 
 
-def build_and_train(runner, configs, jobs):
+def build_and_train(runner, ops, configs, jobs):
     """Returns the seconds that each op took to build."""
-    builders = ["FusedAdamBuilder", "CPUAdamBuilder"]
-    builders += ["FusedLambBuilder"] * torch.cuda.is_available()
+    builders = [BUILDERS[op] for op in ops]
     with ThreadPoolExecutor(jobs) as pool:
         builds = {
             name: pool.submit(runner.run, "own", f"build {name}", ["-c", BUILD, name])
@@ -113,6 +125,8 @@ def build_and_train(runner, configs, jobs):
         }
         served = runner.train(pool, jobs - 2 * len(builders), "served", ["train"], configs)
         wait([*builds.values(), *served])
+        record = ["-m", f"{PROGRAMS}.trajectories", runner.folder / "trajectories.json", *ops]
+        pool.submit(runner.run, "own", "trajectories", record)
         wait(runner.train(pool, jobs - 2, "own", ["train", "resume-served"], configs))
         runner.train(pool, jobs - 2, "served", ["resume-own"], configs)
     return {name: future.result() for name, future in builds.items()}
@@ -132,12 +146,13 @@ def save(folder, output):
 def main():
     options = parse_arguments()
     configs = [c for c in CONFIGS.values() if any(re.search(x, c.name) for x in options.configs)]
+    configs = [config for config in configs if config.ops.issubset(options.ops)]
     sides = [*options.backends, "own"] if options.workloads else []
     faults, start = [], time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
         runner = Runner(Path(scratch), options.builds, options.patience)
-        timers = [runner.start_timer(side, options.workloads) for side in sides]
-        for name, seconds in build_and_train(runner, configs, options.jobs).items():
+        timers = [runner.start_timer(side, options.ops, options.workloads) for side in sides]
+        for name, seconds in build_and_train(runner, options.ops, configs, options.jobs).items():
             if seconds is None:
                 faults.append(f"{name} failed")
             else:

@@ -10,6 +10,7 @@ from with_deepspeed.comparison.configs import TOLERANCES
 # DeepSpeed's own LAMB already runs near the memory's speed on these.
 _FEW_LARGE_TENSORS = ("llama-1b", "flat-500m")
 _NOISE_ON_THE_CPU = 0.05
+_SLACK_FOR_FILES = 0.1
 
 
 def read(path, missing):
@@ -18,7 +19,7 @@ def read(path, missing):
 
 def difference(result, expected):
     """The largest relative difference over the steps that `result` took."""
-    pairs = zip(reversed(result["losses"]), reversed(expected["losses"]), strict=False)
+    pairs = zip(reversed(result["losses"]), reversed(expected["losses"]))
     differences = [abs(loss - other) / abs(other) for loss, other in pairs]
     return max(differences) if all(map(math.isfinite, differences)) else math.inf
 
@@ -87,7 +88,7 @@ def report_times(folder, backends):
             if name not in times:
                 misses.append(f"{name} was not measured with {backend}")
             elif name.endswith("first"):
-                # With any op, DeepSpeedCPUAdam's constructor takes a second to identify the CPU.
+                # With any op, a constructor for the CPU takes a second to identify it.
                 if sum(times[name][1:] if "CPU" in name else times[name]) > 1:
                     misses.append(f"{name} took over a second with {backend}")
             elif name in own:
@@ -104,6 +105,8 @@ def report_times(folder, backends):
 def _least_gain(kind, workload):
     if kind == "FusedLamb" and workload not in _FEW_LARGE_TENSORS:
         return 2
+    if kind.startswith("async_"):
+        return 1 - _SLACK_FOR_FILES
     return 1 - _NOISE_ON_THE_CPU if "CPU" in kind else 1
 
 

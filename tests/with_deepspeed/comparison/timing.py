@@ -1,30 +1,36 @@
 """Times DeepSpeed's classes, with whichever ops DeepSpeed loads, by fusedopt.bench's method.
 
-Arguments: a JSON file to write, then workloads. It does its imports, then waits for its input to
-be closed, so that several can start together and measure in turn.
+Arguments: a JSON file to write, ops with commas between, then workloads. It does its imports, then
+waits for its input to be closed, so that several can start together and measure in turn.
 """
 
 import functools
+import itertools
 import json
 import sys
 import time
 import traceback
+from importlib import import_module
 from pathlib import Path
 
 import cpuinfo
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
-from deepspeed.ops.lamb import FusedLamb
+from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder
 
 from fusedopt.bench.device import open_device
 from fusedopt.bench.timing import WARM_UP_CALLS, wall_seconds
 from fusedopt.bench.workloads import WORKLOADS
+from fusedopt.deepspeed._contracts import CONTRACTS
 from with_deepspeed.comparison.report import milliseconds
 
 ACCELERATOR = get_accelerator().device_name()
 MOST_PARAMETERS_ON_CPU = 150e6
 PIECE = 1 << 24
+# Block size, queue depth, single submit, overlap and threads: DeepSpeed's defaults, and deeper.
+AIO = {"default": (1 << 20, 8, False, True, 1), "deep": (1 << 20, 32, False, True, 8)}
+BATCHES = [(1, 256), (32, 4)]  # Files, and the MiB in each.
 
 
 def make_params(shapes, device, dtype=torch.float32):
@@ -64,9 +70,41 @@ def copy_out_seconds(size):
     return step_seconds(DeepSpeedCPUAdam, [(size,)], "cpu", grad_scale=0.5, bf16_copy=pieces)
 
 
-def measurements(workloads):
+def rollback_seconds(size):
+    # With these betas, moments of one stay as they are however often it is called.
+    arguments = 0, 9, 1e-4, 0.5, 0.5, 1e-8, 0.01, True, *torch.ones(4, size)
+    undo = functools.partial(CPUAdamBuilder().load().adam_rollback, *arguments)
+    return wall_seconds(undo, open_device(torch.device("cpu")))
+
+
+def file_seconds(function, files, megabytes, aio, folder):
+    """For a batch of transfers and the wait for them, as ZeRO makes."""
+    handle = AsyncIOBuilder().load().aio_handle(*aio)
+    buffers = [handle.new_cpu_locked_tensor(megabytes << 18, torch.empty(0)) for _ in range(files)]
+
+    def transfer(function):
+        for number, buffer in enumerate(buffers):
+            getattr(handle, function)(buffer, f"{folder}/{number}.swp")
+        handle.wait()
+
+    for buffer in buffers:
+        buffer.normal_()
+    transfer("async_pwrite")
+    seconds = wall_seconds(functools.partial(transfer, function), open_device(torch.device("cpu")))
+    for buffer in buffers:
+        handle.free_cpu_locked_tensor(buffer)
+    return seconds
+
+
+def measurements(ops, workloads, folder):
     """Yields a name and the call that measures it."""
-    kinds = {FusedAdam: ACCELERATOR, FusedLamb: ACCELERATOR, DeepSpeedCPUAdam: "cpu"}
+    kinds = {
+        getattr(import_module(f"deepspeed.{c.caller}"), c.optimizer): ACCELERATOR
+        if c.on_gpu
+        else "cpu"
+        for c in CONTRACTS
+        if c.optimizer and c.op in ops
+    }
     for kind, device in kinds.items():
         yield f"{kind.__name__} first", functools.partial(first_step, kind, device)
     for kind, device in kinds.items():
@@ -75,18 +113,22 @@ def measurements(workloads):
             if device != "cpu" or WORKLOADS[name].parameters <= MOST_PARAMETERS_ON_CPU:
                 measure = functools.partial(step_seconds, kind, shapes, device)
                 yield f"{kind.__name__} {name}", measure
-                if kind is FusedAdam:
-                    yield f"FusedAdam-bf16 {name}", functools.partial(measure, torch.bfloat16)
-    yield "DeepSpeedCPUAdam-copy-out flat-100m", functools.partial(copy_out_seconds, 100_000_000)
+                if kind.__name__ in ("FusedAdam", "FusedLion"):
+                    yield f"{kind.__name__}-bf16 {name}", functools.partial(measure, torch.bfloat16)
+    if "cpu_adam" in ops:
+        yield "DeepSpeedCPUAdam-copy-out flat-100m", functools.partial(copy_out_seconds, 10**8)
+        yield "DeepSpeedCPUAdam-rollback flat-100m", functools.partial(rollback_seconds, 10**8)
+    for function in ("async_pread", "async_pwrite") * ("async_io" in ops):
+        for (label, aio), (files, megabytes) in itertools.product(AIO.items(), BATCHES):
+            measure = functools.partial(file_seconds, function, files, megabytes, aio, folder)
+            yield f"{function}-{label} {files}x{megabytes}MiB", measure
 
 
-def main(output, *workloads):
+def main(output, ops, *workloads):
     torch.optim.SGD([torch.zeros(1)]).step()  # Any first optimizer pays for imports of torch's.
-    # DeepSpeedCPUAdam's constructor takes seconds over it, which need to be seen only once.
-    cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
     sys.stdin.read()
     results = {}
-    for name, measure in measurements(workloads):
+    for name, measure in measurements(ops.split(","), workloads, Path(output).parent):
         try:
             results[name] = measure()
             print(f"{Path(output).stem}: {name}: {milliseconds(results[name])} ms")
@@ -96,4 +138,6 @@ def main(output, *workloads):
 
 
 if __name__ == "__main__":
+    # The constructors for the CPU take seconds over it, which need to be seen only once.
+    cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
     main(*sys.argv[1:])

@@ -6,6 +6,7 @@ Arguments: a folder, this side's name, then jobs. "train:CONFIG" saves a checkpo
 
 import json
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from with_deepspeed.comparison.configs import CONFIGS
 HALF = 6
 
 
-def make_engine(config, seed):
+def make_engine(config, seed, swap_folder):
     torch.manual_seed(seed)
     model = nn.Sequential(
         nn.Linear(33, 130), nn.LayerNorm(130), nn.GELU(), nn.Linear(130, 67), nn.Linear(67, 5)
@@ -27,7 +28,8 @@ def make_engine(config, seed):
         {"params": [p for p in model.parameters() if p.dim() > 1]},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
     ]
-    return deepspeed.initialize(model=model, model_parameters=groups, config=config.ds_config())[0]
+    ds_config = config.ds_config(swap_folder)
+    return deepspeed.initialize(model=model, model_parameters=groups, config=ds_config)[0]
 
 
 def train(engine, steps):
@@ -44,7 +46,7 @@ def train(engine, steps):
 
 def run_job(folder, side, task, config):
     # A resumed run starts from other weights, so it can match only by loading.
-    engine = make_engine(config, seed=int(task != "train"))
+    engine = make_engine(config, int(task != "train"), tempfile.mkdtemp(dir=folder))
     if task == "train":
         losses = train(engine, range(HALF))
         engine.save_checkpoint(str(folder / side / config.name))

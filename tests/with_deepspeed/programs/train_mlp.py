@@ -11,10 +11,15 @@ from torch import nn
 
 OPTIONS = {"lr": 0.01, "weight_decay": 0.1}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+NVME = {"offload_optimizer": {"device": "nvme", "nvme_path": "swap"}}
 SETUPS = {
-    "zero2": ("AdamW", {"stage": 2}),
-    "zero3-offload": ("AdamW", {"stage": 3, **OFFLOAD}),
+    "adamw-zero2": ("AdamW", {"stage": 2}),
+    "adamw-zero3-offload": ("AdamW", {"stage": 3, **OFFLOAD}),
+    "adamw-zero3-nvme": ("AdamW", {"stage": 3, **NVME}),
     "lamb": ("Lamb", {"stage": 0}),
+    "lion": ("Lion", {"stage": 0}),
+    "lion-zero2-offload": ("Lion", {"stage": 2, **OFFLOAD}),
+    "adagrad-zero2-offload": ("Adagrad", {"stage": 2, **OFFLOAD}),
 }
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -33,9 +38,7 @@ def train(optimizer, zero):
         "optimizer": {"type": optimizer, "params": OPTIONS},
         "zero_optimization": {"reduce_bucket_size": 1e4, "allgather_bucket_size": 1e4, **zero},
     }
-    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[
-        0
-    ]
+    engine, *_ = deepspeed.initialize(None, model, None, model.parameters(), config=config)
     adamw, share = torch.optim.AdamW(twin.parameters(), **OPTIONS), x[rank::ranks]
     result = {"losses": [], "losses with torch": []}
     for _ in range(10):

@@ -1,0 +1,103 @@
+"""Steps all the groups of one of DeepSpeed's optimizers in one update, and counts as it would."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine import Columns, Entry, Group, Outcome, Rule, Scalar, Settings, State, Update
+from ._kernels import rate_of, run, writing
+
+SettingsAt = Callable[[Group, float], Settings]  # For a group, at a count.
+
+_ONE_DTYPE = ({torch.float32}, {torch.bfloat16}, {torch.float16})
+
+
+def step_groups(optimizer: Any, rule: Rule, settings_at: SettingsAt) -> bool:
+    """For FusedAdam and FusedLion, which count by the group."""
+    rates, settings, lists, counters = [], [], [], []
+    for group in optimizer.param_groups:
+        if group["params"] and "step" not in group:
+            return False
+        if not (params := _with_gradients(group)):
+            continue
+        # DeepSpeed keeps a group's count with its last parameter, and advances it once per dtype.
+        counter = optimizer.state.get(params[-1])
+        if not counter or {param.dtype for param in params} not in _ONE_DTYPE:
+            return False
+        rates.append(rate_of(group["lr"]))
+        settings.append(settings_at(group, counter["step"] + 1))
+        lists.append(params)
+        counters.append(counter)
+    if run(Update(rule, rates, settings, lists, optimizer.state)) is None:
+        return False
+    _advance(counters)
+    return True
+
+
+def step_on_host(
+    optimizer: Any, rule: Rule, settings_at: SettingsAt, grad_scale: float = 1.0
+) -> bool:
+    batch = CountedBatch(rule, optimizer.state, settings_at)
+    for group in optimizer.param_groups:
+        columns = columns_of(group)
+        if not all(param.is_cpu for param in columns["param"]) or not batch.add(group, columns):
+            return False
+    return batch.run(grad_scale) is not None
+
+
+class CountedBatch:
+    """For the classes that keep a count with every parameter."""
+
+    def __init__(self, rule: Rule, state: State, settings_at: SettingsAt) -> None:
+        self._rule, self._state, self._settings_at = rule, state, settings_at
+        self._rates: list[Scalar] = []
+        self._settings: list[Settings] = []
+        self._columns: list[Columns] = []
+        self._entries: list[Entry] = []
+
+    def add(self, group: Group, columns: dict[str, list[Any]]) -> bool:
+        """Returns False if a parameter has no state yet, or is listed twice."""
+        entries: list[Any] = list(map(self._state.get, columns["param"]))
+        if not all(entries) or len(set(map(id, entries))) < len(entries):
+            return False
+        places_by_count = defaultdict(list)
+        for place, entry in enumerate(entries):
+            places_by_count[float(entry["step"])].append(place)
+        for count, places in places_by_count.items():
+            settings = self._settings_at(group, count + 1)
+            share = dict(columns)
+            if len(places) < len(entries):
+                share = {role: [column[i] for i in places] for role, column in columns.items()}
+            for key in settings.storage.moment_keys:
+                share[key] = [entries[i][key] for i in places]
+            indices = [len(self._entries) + i for i in places]
+            self._columns.append(Columns(len(self._rates), indices, share))
+            self._rates.append(rate_of(group["lr"]))
+            self._settings.append(writing(share, settings))
+        self._entries += entries
+        return True
+
+    def run(self, grad_scale: Scalar) -> Outcome | None:
+        update = Update(self._rule, self._rates, self._settings, columns=self._columns)
+        if (outcome := run(update, grad_scale)) is not None:
+            _advance(self._entries)
+        return outcome
+
+
+def columns_of(group: Group) -> dict[str, list[Any]]:
+    params = _with_gradients(group)
+    return {"param": params, "grad": [param.grad for param in params]}
+
+
+def _with_gradients(group: Group) -> list[Tensor]:
+    return [param for param in group["params"] if param.grad is not None]
+
+
+def _advance(entries: list[Entry]) -> None:
+    for entry in entries:
+        entry["step"] += 1

@@ -1,0 +1,72 @@
+"""Tells the user what is lost when a framework swaps their fusedopt optimizer for DeepSpeed's.
+
+Under offload, Accelerate and Trainer build one of DeepSpeed's classes for the CPU on the groups of
+the optimizer that they were given, whatever its rule. The groups still say what was asked for.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+_OUR_MARK = "fusedopt_format"  # Every group of a fusedopt optimizer has this key.
+_RULES = {"cpu_adam": "Adam", "cpu_lion": "Lion", "cpu_adagrad": "Adagrad"}
+# DeepSpeed's classes have none of these. Master weights are no loss, since ZeRO keeps its own.
+_OPTIONS = (
+    "amsgrad",
+    "initial_accumulator_value",
+    "lr_decay",
+    "max_grad_norm",
+    "maximize",
+    "state_dtype",
+    "step_in_backward",
+)
+
+
+def warn_when_built_on_our_groups(kind: Any, op: str) -> None:
+    own_init = kind.__init__
+
+    @functools.wraps(own_init)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = args[0] if args else kwargs.get("model_params")
+        # Copies, because the constructor adds its own defaults to them.
+        groups = [dict(g) for g in given if _is_ours(g)] if isinstance(given, list) else []
+        own_init(self, *args, **kwargs)
+        losses = dict.fromkeys(loss for group in groups for loss in _losses(group, self, op))
+        if losses:
+            logging.getLogger("fusedopt").warning(
+                "fusedopt: your optimizer was replaced by %s, as Trainer and Accelerate do under "
+                'offload. That drops %s. Name the rule under "optimizer" in the DeepSpeed config '
+                'and clip with its "gradient_clipping", or keep your optimizer with '
+                '"zero_force_ds_cpu_optimizer": false.',
+                kind.__name__,
+                ", ".join(losses),
+            )
+
+    if op in _RULES:
+        kind.__init__ = init
+
+
+def _is_ours(group: object) -> bool:
+    return isinstance(group, dict) and _OUR_MARK in group
+
+
+def _losses(group: dict[str, Any], replacement: Any, op: str) -> Iterator[str]:
+    rule = _rule_of(group)
+    if rule != _RULES[op]:
+        yield f"the {rule} rule (for {_RULES[op]}'s)"
+    elif rule == "Adam" and group["weight_decay"]:
+        decoupled = bool(group["decoupled_weight_decay"])
+        if decoupled != bool(replacement.adam_w_mode):
+            yield f"decoupled_weight_decay={decoupled}"
+    yield from (f"{name}={group[name]}" for name in _OPTIONS if group.get(name))
+
+
+def _rule_of(group: dict[str, Any]) -> str:
+    if "always_adapt" in group:
+        return "LAMB"
+    if "lr_decay" in group:
+        return "Adagrad"
+    return "Adam" if "eps" in group else "Lion"
