@@ -17,13 +17,14 @@ constexpr int kCpu = -1;
 // Completes the phrase "the tensor ...". Null means that nothing is wrong.
 using Fault = const char*;
 
+// In the order in which both readers look for them.
 namespace faults {
 constexpr Fault kNotATensor = "is not a tensor";
 constexpr Fault kSubclass = "is a tensor subclass whose memory cannot be reached";
 constexpr Fault kNotStrided = "is sparse or nested";
 constexpr Fault kDevice = "is on neither the CPU nor a CUDA device";
-constexpr Fault kDType = "is not float32, bfloat16, float16, float64 or complex";
 constexpr Fault kLazy = "is a conjugated or negated view";
+constexpr Fault kDType = "is not float32, bfloat16, float16, float64 or complex";
 constexpr Fault kNoMemory = "has no memory; its storage has been freed or shrunk";
 }  // namespace faults
 
@@ -41,6 +42,14 @@ struct TensorView {
   const int64_t* strides;  // May be null if it is contiguous.
 
   std::vector<int64_t> storage;  // For a reader that has to copy them.
+
+  // From the first element to just past the last, for a tensor that has any.
+  int64_t span() const {
+    if (is_contiguous) return count;
+    int64_t last = 0;
+    for (int axis = 0; axis < dim; ++axis) last += (sizes[axis] - 1) * strides[axis];
+    return last + 1;
+  }
 };
 
 // One per update. It keeps the CPU tensors that it has read alive, because their kernels run

@@ -37,8 +37,7 @@ Fault check_kind(const c10::TensorImpl& impl) {
   if (impl.is_python_dispatch()) return faults::kSubclass;
   if (impl.layout() != at::kStrided || impl.is_nested()) return faults::kNotStrided;
   if (!impl.is_cuda() && !impl.is_cpu()) return faults::kDevice;
-  if (impl.is_conj() || impl.is_neg()) return faults::kLazy;
-  return impl.has_storage() ? nullptr : faults::kNoMemory;
+  return impl.is_conj() || impl.is_neg() ? faults::kLazy : nullptr;
 }
 
 // From torch 2.1 on, writers have to ask by another name.
@@ -60,10 +59,9 @@ FUSEDOPT_INLINE Fault describe(c10::TensorImpl& impl, c10::DispatchKeySet& good_
   const KnownDType known = kDTypes[size_t(c10::typeMetaToScalarType(impl.dtype()))];
   if (known.element_size == 0) return faults::kDType;
   c10::StorageImpl* const storage = impl.unsafe_storage().unsafeGetStorageImpl();
-  char* const base = storage ? static_cast<char*>(writable(*storage, 0)) : nullptr;
+  if (!storage) return faults::kNoMemory;
+  char* const base = static_cast<char*>(writable(*storage, 0));
   const int64_t count = impl.numel(), offset = impl.storage_offset();
-  if (count > 0 && (!base || storage->nbytes() == 0)) return faults::kNoMemory;
-
   const c10::Device device = impl.device();
   const c10::IntArrayRef sizes = impl.sizes();
   const bool is_contiguous = impl.is_contiguous();
@@ -76,7 +74,8 @@ FUSEDOPT_INLINE Fault describe(c10::TensorImpl& impl, c10::DispatchKeySet& good_
   view.is_contiguous = is_contiguous;
   view.dim = static_cast<int>(sizes.size());
   view.sizes = sizes.data();
-  return nullptr;
+  const bool fits = base && size_t(offset + view.span()) * known.element_size <= storage->nbytes();
+  return fits || count == 0 ? nullptr : faults::kNoMemory;
 }
 
 // THPVariable_Check would go through isinstance() and torch's metaclass.

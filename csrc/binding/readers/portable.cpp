@@ -1,13 +1,15 @@
-// Reads tensors through Python's C API alone, so it works with any torch from 1.13 on.
+// Reads tensors without torch's headers or libraries, so it works with any torch from 1.13 on.
 //
 // Each call into torch costs up to a tenth of a microsecond and an update makes thousands. So it
-// uses DLPack's exchange interface where torch has it, and otherwise descriptors that it looks up
-// once. Questions that only an unusual tensor can answer "yes" to are asked only of those that look
-// it.
+// uses DLPack's exchange interface and TensorFields where torch allows, and otherwise descriptors
+// that it looks up once.
 #include <pybind11/pybind11.h>
+
+#include <algorithm>
 
 #include "binding/reader.h"
 #include "binding/readers/dlpack_exchange.h"
+#include "binding/readers/tensor_fields.h"
 
 namespace py = pybind11;
 
@@ -57,7 +59,11 @@ struct Torch {
       is_nested{tensor.attr("is_nested")};
   Method data_ptr{tensor.attr("data_ptr")}, is_contiguous{tensor.attr("is_contiguous")},
       stride{tensor.attr("stride")}, storage_offset{tensor.attr("storage_offset")},
-      is_conj{tensor.attr("is_conj")}, is_neg{tensor.attr("is_neg")};
+      is_conj{tensor.attr("is_conj")}, is_neg{tensor.attr("is_neg")},
+      storage{tensor.attr(compat.attr("STORAGE_METHOD"))};
+
+  std::optional<TensorFields> fields = TensorFields::find(module, storage.descriptor);
+  std::vector<uintptr_t> good_keys;  // Those of the tensors that have passed check_kind().
 
   KnownDType dtypes[11] = {{module.attr("float32"), DType::kFloat32, false},
                            {module.attr("bfloat16"), DType::kBFloat16, false},
@@ -95,17 +101,36 @@ bool has_own_dispatch(PyObject* tensor) {
          !py::object(type.attr("__torch_dispatch__")).is(torch->plain_dispatch);
 }
 
-bool find_device(PyObject* tensor, TensorView& view) {
+// Empty for a device that the kernels lack.
+std::optional<int> device_of(PyObject* tensor) {
   py::object device = torch->device(tensor);
   if (!device.equal(torch->last_device)) {
     const py::object type = device.attr("type");
     const bool is_cuda = type.equal(py::str("cuda"));
-    if (!is_cuda && !type.equal(py::str("cpu"))) return false;
+    if (!is_cuda && !type.equal(py::str("cpu"))) return std::nullopt;
     torch->last_device_index = is_cuda ? device.attr("index").cast<int>() : kCpu;
     torch->last_device = std::move(device);
   }
-  view.device = torch->last_device_index;
-  return true;
+  return torch->last_device_index;
+}
+
+Fault check_kind(PyObject* tensor) {
+  if (!torch->layout(tensor).is(torch->strided) || is_true(torch->is_nested(tensor))) {
+    return faults::kNotStrided;
+  }
+  if (!device_of(tensor)) return faults::kDevice;
+  const bool is_lazy = is_true(torch->is_conj(tensor)) || is_true(torch->is_neg(tensor));
+  return is_lazy ? faults::kLazy : nullptr;
+}
+
+Fault check_kind_if_new(PyObject* tensor) {
+  if (!torch->fields) return check_kind(tensor);
+  std::vector<uintptr_t>& good = torch->good_keys;
+  const uintptr_t keys = torch->fields->dispatch_keys(tensor);
+  if (std::find(good.begin(), good.end(), keys) != good.end()) return nullptr;
+  const Fault fault = check_kind(tensor);
+  if (!fault) good.push_back(keys);
+  return fault;
 }
 
 bool find_dtype(PyObject* tensor, TensorView& view) {
@@ -138,21 +163,16 @@ void find_shape(PyObject* tensor, TensorView& view) {
   view.strides = view.is_contiguous ? nullptr : view.sizes + view.dim;
 }
 
-// A view into freed storage reports null plus its offset, far below where memory is mapped.
-bool is_freed(PyObject* tensor, const TensorView& view) {
-  const auto address = reinterpret_cast<uintptr_t>(view.data);
-  if (view.count == 0 || address >> 40) return false;
+bool has_memory(PyObject* tensor, const TensorView& view) {
+  const std::optional<TensorFields>& fields = torch->fields;
+  const int64_t offset =
+      fields ? fields->storage_offset(tensor) : torch->storage_offset(tensor).cast<int64_t>();
+  const int64_t bytes = fields ? fields->storage_bytes(tensor)
+                               : torch->storage(tensor).attr("nbytes")().cast<int64_t>();
   const int element_size = size_of(view.dtype) * (view.is_complex ? 2 : 1);
-  return address == 0 || address == torch->storage_offset(tensor).cast<uintptr_t>() * element_size;
-}
-
-// Only complex tensors are conjugated, and only their imaginary parts are negated. Those have gaps,
-// or a single element that lies in the second half of a complex number.
-bool is_lazy(PyObject* tensor, const TensorView& view) {
-  if (view.is_complex && is_true(torch->is_conj(tensor))) return true;
-  const bool second_half = reinterpret_cast<uintptr_t>(view.data) & size_of(view.dtype);
-  return (!view.is_contiguous || (view.count == 1 && second_half)) &&
-         is_true(torch->is_neg(tensor));
+  // A view into storage that has a size but no address reports null plus its offset.
+  const auto address = reinterpret_cast<intptr_t>(view.data);
+  return address > offset * element_size && (offset + view.span()) * element_size <= bytes;
 }
 
 bool find_dtype(const dlpack::Tensor& tensor, TensorView& view) {
@@ -195,25 +215,24 @@ bool describe_by_exchange(PyObject* object, TensorView& view) {
 
 Fault describe_strided(PyObject* tensor, TensorView& view) {
   if (!describe_by_exchange(tensor, view)) {
-    if (!find_device(tensor, view)) return faults::kDevice;
     if (!find_dtype(tensor, view)) return faults::kDType;
+    view.device = device_of(tensor).value();
     view.data = static_cast<char*>(PyLong_AsVoidPtr(torch->data_ptr(tensor).ptr()));
     find_shape(tensor, view);
   }
-  if (is_lazy(tensor, view)) return faults::kLazy;
-  return is_freed(tensor, view) ? faults::kNoMemory : nullptr;
+  return view.count == 0 || has_memory(tensor, view) ? nullptr : faults::kNoMemory;
 }
 
 Fault describe(PyObject* tensor, TensorView& view) {
   if (!is_tensor(tensor)) return faults::kNotATensor;
   if (has_own_dispatch(tensor)) return faults::kSubclass;
+  if (const Fault fault = check_kind_if_new(tensor)) return fault;
   try {
     return describe_strided(tensor, view);
   } catch (const py::error_already_set& error) {
-    // torch raises when asked for the address or the shape of a tensor that has none.
+    // torch raises when asked for the address of a tensor that has none.
     if (!error.matches(PyExc_RuntimeError)) throw;
-    const bool strided = torch->layout(tensor).is(torch->strided);
-    return strided && !is_true(torch->is_nested(tensor)) ? faults::kNoMemory : faults::kNotStrided;
+    return faults::kNoMemory;
   }
 }
 
