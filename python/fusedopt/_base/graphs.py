@@ -43,35 +43,49 @@ class Graphs:
     def hold(self, groups: Sequence[Group], state: State, outcome: Outcome) -> None:
         """During a capture. Aliases keep the memory even if a tensor's `.data` is rebound."""
         aliases = [inner(tensor).detach() for tensor in _tensors_in([groups, [*state.values()]])]
-        self._can_replay.append(hold_for_graph([*aliases, *_tensors_in(outcome)]))
+        can_replay = hold_for_graph([*aliases, *_tensors_in(outcome)])
+        self._can_replay = [*filter(None, self._can_replay), can_replay]
 
 
 @torch.no_grad()
-def load_in_place(pairs: Iterable[tuple[dict[str, Any], dict[str, Any]]]) -> bool:
+def load_in_place(pairs: Iterable[tuple[Any, Any]]) -> bool:
     """Has each new group or entry use the old one's tensors. Returns whether all of them fit."""
+    written: set[Tensor] = set()
     all_fit = True
     for old, new in pairs:
+        if not (isinstance(old, dict) and isinstance(new, dict)):
+            continue
+        is_group = "params" in old
         for key in old.keys() - {"params"}:
-            if not any(tensor.is_cuda for tensor in _tensors_in([old[key]])):
-                continue
             if key in new:
-                new[key] = _written_into(old[key], new[key])
-            kept = list(map(id, _tensors_in([new.get(key)])))
-            all_fit &= kept == list(map(id, _tensors_in([old[key]])))
+                new[key] = _written_into(old[key], new[key], written, is_group)
+            all_fit &= _ids_in(new.get(key)) == _ids_in(old[key])
     return all_fit
 
 
-def _written_into(old: Any, new: Any) -> Any:
-    if isinstance(old, (tuple, list)) and isinstance(new, (tuple, list)) and len(old) == len(new):
-        return type(new)(map(_written_into, old, new))
-    if isinstance(old, Tensor) and isinstance(new, (int, float)):
-        return old.fill_(new)
-    if isinstance(old, Tensor) and isinstance(new, Tensor):
-        if old.numel() == new.numel() == 1 and old.is_floating_point() == new.is_floating_point():
-            return old.copy_(new.reshape(old.shape))
-        if (old.shape, old.dtype, old.stride()) == (new.shape, new.dtype, new.stride()):
-            return old.copy_(new)
-    return new
+def _written_into(old: Any, new: Any, written: set[Tensor], is_option: bool) -> Any:
+    if isinstance(old, (tuple, list)) and type(new) in (tuple, list) and len(old) == len(new):
+        return type(new)(_written_into(*pair, written, is_option) for pair in zip(old, new))
+    if not isinstance(old, Tensor):
+        return new
+    value = new
+    if is_option and old.numel() == 1 and isinstance(new, (int, float, Tensor)):
+        value = torch.as_tensor(new, dtype=old.dtype, device=old.device)
+        value = value.reshape(old.shape) if value.numel() == 1 else value
+    if not isinstance(value, Tensor) or _form_of(value) != _form_of(old):
+        return new
+    if old in written:  # Groups share the default rate, but a checkpoint may give each its own.
+        return old if torch.equal(old, value) else new
+    written.add(old)
+    return old.copy_(value)
+
+
+def _form_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.stride()
+
+
+def _ids_in(value: Any) -> list[int]:
+    return list(map(id, _tensors_in([value])))
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

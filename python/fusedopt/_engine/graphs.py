@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-from typing import NamedTuple
+import gc
 
 import torch
 from torch import Tensor
 
 from .backend import current_backend
 
+_OLDEST_GENERATION = 2
 
-class _Capture(NamedTuple):
-    can_replay: ctypes.c_uint32  # CUDA clears it, from a thread that must not run Python.
-    tensors: list[Tensor]
-
-
-_captures: list[_Capture] = []
+# By the address of a flag that CUDA clears, from a thread that must not run Python.
+_held: dict[int, list[Tensor]] = {}
 
 
 def is_capturing() -> bool:
@@ -26,11 +23,21 @@ def is_capturing() -> bool:
 def hold_for_graph(tensors: list[Tensor]) -> ctypes.c_uint32:
     """For the graph that the current stream is capturing. The result is true while it lives."""
     release_ended_graphs()
+    if _after_collection not in gc.callbacks:
+        gc.callbacks.append(_after_collection)
     stream = torch.cuda.current_stream()
     flag = current_backend().watch_graph(stream.device.index, stream.cuda_stream)
-    _captures.append(_Capture(ctypes.c_uint32.from_address(flag), tensors))
-    return _captures[-1].can_replay
+    _held[flag] = tensors
+    return ctypes.c_uint32.from_address(flag)
 
 
 def release_ended_graphs() -> None:
-    _captures[:] = [capture for capture in _captures if capture.can_replay]
+    for flag in list(_held):
+        if not ctypes.c_uint32.from_address(flag):
+            _held.pop(flag, None)
+
+
+def _after_collection(phase: str, facts: dict[str, int]) -> None:
+    """gc.collect() is how users ask for their memory back."""
+    if phase == "stop" and facts["generation"] == _OLDEST_GENERATION:
+        release_ended_graphs()
