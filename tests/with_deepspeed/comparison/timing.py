@@ -7,8 +7,10 @@ waits for its input to be closed, so that several can start together and measure
 import functools
 import itertools
 import json
+import statistics
 import sys
 import time
+import timeit
 import traceback
 from importlib import import_module
 from pathlib import Path
@@ -90,7 +92,7 @@ def file_seconds(function, files, megabytes, aio, folder):
     for buffer in buffers:
         buffer.normal_()
     transfer("async_pwrite")
-    seconds = wall_seconds(functools.partial(transfer, function), open_device(torch.device("cpu")))
+    seconds = statistics.median(timeit.repeat(lambda: transfer(function), number=1, repeat=9))
     for buffer in buffers:
         handle.free_cpu_locked_tensor(buffer)
     return seconds
