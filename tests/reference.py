@@ -3,9 +3,12 @@
 torch's optimizers are not the oracle: some of their paths are wrong on strided or fp16 input.
 """
 
+import io
+
 import torch
 
 import fusedopt
+from fusedopt._base.formats import codes
 
 # Of the arithmetic and one store, relative to a tensor's largest value.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -157,6 +160,29 @@ def run_checked(optimizer, steps=3):
     for _ in range(steps):
         give_grads([p for group in optimizer.param_groups for p in group["params"]])
         checked_step(optimizer)
+
+
+def through_a_file(checkpoint):
+    file = io.BytesIO()
+    torch.save(checkpoint, file)
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def step_together(*optimizers, steps=3):
+    for _ in range(steps):
+        give_grads(*(optimizer.param_groups[0]["params"] for optimizer in optimizers))
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def assert_within_a_code(entry, m, v):
+    """v is within an eighth of a binade, and m / sqrt(v) within half a step of its block's."""
+    coded_m, coded_v = codes.moments_of(entry)
+    if v.numel():
+        assert ((coded_v - v).abs() <= v / 7 + v.max() * 2**-30).all()  # The grid has a bottom.
+        spread = coded_v.sqrt()
+        assert ((coded_m - m).abs() <= spread * (m / spread).nan_to_num().abs().max() / 250).all()
 
 
 def snapshot(optimizer):

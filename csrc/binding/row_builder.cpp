@@ -31,8 +31,9 @@ Refusal RowBuilder::build(const ByRole& tensors, Fault grad_fault, const Storage
   if (storage.stochastic_rounding && rounds_param && layout.param == DType::kFloat16) {
     return {kParam, "is float16, which stochastic_rounding cannot round; use master_weights"};
   }
-  layout.stochastic =
-      storage.stochastic_rounding && (rounds_param || layout.moments == DType::kBFloat16);
+  const bool rounds_state =
+      layout.moments == DType::kBFloat16 || layout.weights == Weights::kByteRemainder;
+  layout.stochastic = storage.stochastic_rounding && (rounds_param || rounds_state);
   return {kCount, storage.keys[kCount] ? read_count(tensors[kCount], row) : nullptr};
 }
 
@@ -67,6 +68,7 @@ Fault RowBuilder::read_state(PyObject* tensor, void*& data) {
 Refusal RowBuilder::read_moments(const ByRole& tensors, const Storage& storage, Row& row) {
   Layout& layout = row.layout;
   layout.moment_count = storage.moment_arrays;
+  if (storage.moment_dtype == DType::kInt8) return read_codes(tensors, row);
   for (int i = 0; i < layout.moment_count; ++i) {
     const auto role = Role(kFirstMoment + i);
     if (const Fault fault = read_state(tensors[role], row.moments[i])) return {role, fault};
@@ -74,6 +76,34 @@ Refusal RowBuilder::read_moments(const ByRole& tensors, const Storage& storage, 
     if (!is_float(state_.dtype) || state_.dtype != layout.moments) return {role, kWrongDType};
   }
   return {};
+}
+
+Refusal RowBuilder::read_codes(const ByRole& tensors, Row& row) {
+  row.layout.moments = DType::kInt8;
+  if (param_.is_complex || row.layout.needs_double()) {
+    return {kParam, "is complex or float64, or its gradient is, and 8-bit moments serve neither"};
+  }
+  for (const int i : {0, 1}) {
+    const auto role = Role(kFirstMoment + i);
+    if (const Fault fault = read_state(tensors[role], row.moments[i])) return {role, fault};
+    if (state_.dtype != (i ? DType::kUInt8 : DType::kInt8)) return {role, kWrongDType};
+  }
+  // Codes that were cut or grown can still fill as many blocks, but not with the same elements.
+  PyObject* const length = tensors[kCodedLength];
+  int overflow;
+  if (!length || !PyLong_Check(length) ||
+      PyLong_AsLongLongAndOverflow(length, &overflow) != row.length) {
+    return {kCodedLength, "is not the parameter's"};
+  }
+  const int device = state_.device;
+  if (!tensors[kBlockHeaders]) return {kBlockHeaders, kMissing};
+  if (const Fault fault = reader_.read(tensors[kBlockHeaders], state_))
+    return {kBlockHeaders, fault};
+  row.moments[kBlockHeaders - kFirstMoment] = state_.data;
+  const bool fits = state_.dtype == DType::kInt64 && state_.device == device &&
+                    state_.is_contiguous &&
+                    state_.count == (row.length + kBlockElements - 1) / kBlockElements;
+  return {kBlockHeaders, fits ? nullptr : "are not one for each block"};
 }
 
 // Chooses the format of the weights, and reads its second array.

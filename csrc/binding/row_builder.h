@@ -35,6 +35,7 @@ class RowBuilder {
   Fault check_like_param(const TensorView& view, int device) const;
   Fault read_state(PyObject* tensor, void*& data);
   Refusal read_moments(const ByRole& tensors, const Storage& storage, Row& row);
+  Refusal read_codes(const ByRole& tensors, Row& row);
   Refusal read_extra(const ByRole& tensors, const Storage& storage, Row& row);
   Fault read_count(PyObject* tensor, Row& row);
 

@@ -15,7 +15,7 @@ struct SettingsFields {
 };
 
 struct StorageFields {
-  FUSEDOPT_FIELDS(pybind11::handle, moment_keys, weight_keys, count_key, moment_dtype,
+  FUSEDOPT_FIELDS(pybind11::handle, moment_keys, block_keys, weight_keys, count_key, moment_dtype,
                   stochastic_rounding, seed);
 };
 
@@ -40,7 +40,9 @@ enum Role {
   kFirstMoment,
   kFirstExtra = kFirstMoment + kMostMomentArrays,
   kCount = kFirstExtra + kMostWeightKeys,
-  kRoles
+  kCodedLength,  // An int, not a tensor.
+  kRoles,
+  kBlockHeaders = kFirstExtra - 1
 };
 
 // Borrowed references; null for what is not there.

@@ -32,7 +32,7 @@ FUSEDOPT_ANYWHERE constexpr int size_of(DType dtype) {
 }
 
 // Where a weight's value lives. All but the first have a file in kernel/weights.
-enum class Weights : uint8_t { kPlain, kRemainder, kMaster, kMirror };
+enum class Weights : uint8_t { kPlain, kRemainder, kByteRemainder, kMaster, kMirror };
 
 // A format's second array: its key in the state, and the dtypes that go together.
 struct ExtraArray {
@@ -43,12 +43,16 @@ struct ExtraArray {
 
 constexpr ExtraArray kExtraArrays[] = {
     {Weights::kRemainder, "remainder", DType::kBFloat16, DType::kInt16},
+    {Weights::kByteRemainder, "remainder8", DType::kBFloat16, DType::kInt8},
     {Weights::kMaster, "master", DType::kFloat16, DType::kFloat32},
     {Weights::kMirror, "mirror", DType::kFloat32, DType::kBFloat16},
     {Weights::kMirror, "mirror", DType::kFloat32, DType::kFloat16},
 };
 
 constexpr int kMostMomentArrays = 3;
+
+// 8-bit moments have a header of 8 bytes for this many elements, in the last of those arrays.
+constexpr int kBlockElements = 128;
 
 struct Layout {
   DType param;
@@ -59,6 +63,8 @@ struct Layout {
   uint8_t moment_count;
   bool stochastic;  // Stores to bf16 round at random.
   bool strided;     // The parameter or the gradient is not laid out like the state.
+
+  FUSEDOPT_ANYWHERE constexpr bool is_coded() const { return moments == DType::kInt8; }
 
   // A single float64 array is enough to make the arithmetic float64.
   FUSEDOPT_ANYWHERE constexpr bool needs_double() const {

@@ -7,12 +7,13 @@
 namespace fusedopt::cpu {
 namespace {
 
-template <class Visitor>
-FUSEDOPT_INLINE void for_each_window(const Tile& tile, Visitor visit) {
+template <template <bool> class Span, class Visitor>
+FUSEDOPT_INLINE void for_each(const Tile& tile, Visitor visit) {
+  constexpr int kElements = Span<true>::kWindows * kLanes;
   const int64_t end = tile.end;
   int64_t first = tile.begin;
-  for (; first + kLanes <= end; first += kLanes) visit(Window<true>{first, kLanes});
-  if (first < end) visit(Window<false>{first, int(end - first)});
+  for (; first + kElements <= end; first += kElements) visit(Span<true>{first, kElements});
+  if (first < end) visit(Span<false>{first, int(end - first)});
 }
 
 // Calls visit(operands, span) along the tile.
@@ -21,7 +22,12 @@ FUSEDOPT_INLINE void for_each_span(const Tile& tile, Visitor visit) {
   // Copies, which the compiler knows that no store can change, stay in registers.
   const auto c = coefficients_in<Rule, typename Variant::Real>(tile.coefficients);
   const Operands<Rule, Variant> row(tile.row, tile.dims, c);
-  for_each_window(tile, [&](auto window) FUSEDOPT_LAMBDA { visit(row, window); });
+  const auto visit_span = [&](auto span) FUSEDOPT_LAMBDA { visit(row, span); };
+  if constexpr (Variant::kCoded) {
+    for_each<Block>(tile, visit_span);
+  } else {
+    for_each<Window>(tile, visit_span);
+  }
 }
 
 // A float that has grown far beyond its addends rounds their low bits away, and does so with a
@@ -87,7 +93,7 @@ template <class Real>
 double grad_squares_in(const Tile& tile, Real inverse_scale) {
   const Array grad = grad_of(tile.row, tile.row.layout, tile.dims);
   SumOfSquares<Real> sum;
-  for_each_window(
+  for_each<Window>(
       tile, [&](auto window) FUSEDOPT_LAMBDA { sum.add(unscaled(window, grad, inverse_scale)); });
   return sum.total();
 }

@@ -34,7 +34,7 @@ struct Kernels {
   double (*grad_squares)(const Tile&, double inverse_scale);
 };
 
-extern const Kernels on_baseline_kernels, on_avx2_kernels, on_avx512_kernels;
+extern const Kernels on_baseline_kernels, on_avx2_kernels, on_avx512_kernels, on_neon_kernels;
 
 // Those of the best instruction set that this CPU has and FUSEDOPT_CPU_ISA allows.
 const Kernels& best_kernels();

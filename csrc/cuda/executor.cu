@@ -97,7 +97,7 @@ class GpuExecutor final : public Executor {
     if constexpr (!Rule::kLayerwise) {
       launch_elementwise<Rule, Variant>(launch_, workspace_, batch);
     } else {
-      if constexpr (Variant::kDense) {
+      if constexpr (Variant::kFixed && !Variant::kCoded) {
         if (batch.resident && launch_resident<Rule, Variant>(launch_, gpu_.limits, workspace_,
                                                              batch, trust_ratios_)) {
           return;

@@ -130,6 +130,34 @@ FUSEDOPT_INLINE Pack<float> operator/(Pack<float> a, Pack<float> b) {
   });
 }
 
+// See kernel/arithmetic.h.
+#define FUSEDOPT_HARDWARE_ARITHMETIC
+FUSEDOPT_INLINE uint32_t bit_width(uint32_t nonzero) { return 32 - __clz(nonzero); }
+
+FUSEDOPT_INLINE Pack<float> larger(Pack<float> a, Pack<float> b) {
+  return Pack<float>::of([&](int i) { return fmaxf(a[i], b[i]); });
+}
+
+FUSEDOPT_INLINE Pack<float> magnitude(Pack<float> pack) {
+  return Pack<float>::of([&](int i) { return fabsf(pack[i]); });
+}
+
+FUSEDOPT_INLINE Pack<float> quick_root(Pack<float> pack) {
+  return Pack<float>::of([&](int i) {
+    float result;
+    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(pack[i]));
+    return result;
+  });
+}
+
+FUSEDOPT_INLINE Pack<float> quick_divide(Pack<float> a, Pack<float> b) {
+  return Pack<float>::of([&](int i) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b[i]));
+    return a[i] * reciprocal;
+  });
+}
+
 FUSEDOPT_INLINE Pack<double> root(Pack<double> pack) {
   return Pack<double>::of([&](int i) { return sqrt(pack[i]); });
 }

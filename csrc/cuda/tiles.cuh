@@ -10,9 +10,6 @@
 
 namespace fusedopt::cuda {
 
-constexpr int kWarpSize = 32;
-constexpr unsigned kAllLanes = 0xFFFFFFFF;
-
 // Kernels that take sums use this run for every dtype, so that bf16 with master weights adds the
 // same numbers in the same order as float32.
 constexpr int kSummingRun = 4;

@@ -7,12 +7,15 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/layout.h"
 #include "cuda/pack.cuh"
 
 namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
 
 constexpr int kVectorBytes = 16;
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 template <int threads, int run>
 struct Shape {
@@ -77,6 +80,28 @@ struct Window {
         }
       }
     }
+  }
+
+  // A block of 8-bit moments belongs to half a warp.
+  FUSEDOPT_INLINE bool leads() const { return threadIdx.x % (kWarpSize / 2) == 0 && has(0); }
+
+  FUSEDOPT_INLINE uint32_t largest(Bits bits) const {
+    static_assert(kRun == kLanes && kLanes * kWarpSize / 2 == kBlockElements);
+    uint32_t most = bits[0];
+#pragma unroll
+    for (int lane = 1; lane < kLanes; ++lane) most = max(most, bits[lane]);
+#if __CUDA_ARCH__ >= 800
+    const bool is_upper = threadIdx.x & kWarpSize / 2;
+    const uint32_t lower = __reduce_max_sync(kAllLanes, is_upper ? 0 : most);
+    const uint32_t upper = __reduce_max_sync(kAllLanes, is_upper ? most : 0);
+    return is_upper ? upper : lower;
+#else
+#pragma unroll
+    for (int distance = kWarpSize / 4; distance > 0; distance /= 2) {
+      most = max(most, __shfl_xor_sync(kAllLanes, most, distance));
+    }
+    return most;
+#endif
   }
 
   // Only float64 needs it: that is too wide for a thread to hold all of its loads at once.

@@ -21,7 +21,9 @@
 // narrow<T>(bits) convert. So a kernel can start all of its loads before it waits for the first.
 //
 // A pass is handed a Span: span[0] to span[kWindows - 1], the windows whose moments are stored
-// together.
+// together. For 8-bit moments that is a block, or a thread's share of one, and it also has:
+//   largest(bits)           the maximum over the whole block
+//   leads()                 whether this share is the one that writes the block's header
 #pragma once
 
 #ifdef __CUDACC__

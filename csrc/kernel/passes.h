@@ -61,8 +61,9 @@ FUSEDOPT_INLINE Measured<typename Variant::Real> measure_pass(const Operands<Rul
   using At = Advanced<Rule, Variant, Window>;
   const At at(row, window);
   typename At::Format::Value moments[] = {at.moments};
-  At::Format::store(row, window, moments);
-  // From the moments as stored, because that is all that apply_pass will have.
+  // The direction is from the moments as apply_pass will have them: as stored here, or, since
+  // 8-bit ones are too coarse for that, advanced once more.
+  if constexpr (!Variant::kCoded) At::Format::store(row, window, moments);
   auto direction = Rule::direction(row.c.factors, moments[0], at.weights);
   FUSEDOPT_UNROLL
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -75,10 +76,14 @@ FUSEDOPT_INLINE Measured<typename Variant::Real> measure_pass(const Operands<Rul
 // writing it out and reading it back would, and needs no scratch.
 template <class Rule, class Variant, class Span>
 FUSEDOPT_INLINE void apply_pass(const Operands<Rule, Variant>& row, const Span& span) {
-  const WeightsAt weights(row, span[0]);
-  const MomentsAt<Rule, Variant, decltype(span[0])> moments(row, span[0]);
-  const auto p = weights.value();
-  weights.store(descend(p, row.c.lr, Rule::direction(row.c.factors, moments.value(), p)));
+  if constexpr (Variant::kCoded) {
+    update_pass(row, span);
+  } else {
+    const WeightsAt weights(row, span[0]);
+    const MomentsAt<Rule, Variant, decltype(span[0])> moments(row, span[0]);
+    const auto p = weights.value();
+    weights.store(descend(p, row.c.lr, Rule::direction(row.c.factors, moments.value(), p)));
+  }
 }
 
 // For the gradient norm. Unscaling comes first, or a large loss scale could overflow the squares.

@@ -37,10 +37,11 @@ struct Rounding {
 // Nothing that differs between data-parallel ranks, or after a restart, goes into it.
 struct NoiseKey {
   uint32_t low, high;
+  uint32_t phase;  // Goes round by the golden ratio with every update.
 
   FUSEDOPT_INLINE static NoiseKey of(uint64_t seed, uint32_t index, uint64_t count) {
-    const uint64_t key = scramble(scramble(scramble(~seed) + index) + count);
-    return {uint32_t(key), uint32_t(key >> 32)};
+    const uint64_t of_tensor = scramble(scramble(~seed) + index), key = scramble(of_tensor + count);
+    return {uint32_t(key), uint32_t(key >> 32), uint32_t(of_tensor + count * 0x9E3779B9)};
   }
 
   // A bijection that spreads every input bit over the word (the SplitMix64 finalizer).

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 #include <type_traits>
 
 #include "core/table.h"
@@ -17,7 +18,7 @@ template <DType kParam, DType kMoments, Weights kWeights = Weights::kPlain, DTyp
           bool kStochastic = false>
 struct Fixed {
   using Real = float;
-  static constexpr bool kDense = true;
+  static constexpr bool kDense = true, kFixed = true, kCoded = kMoments == DType::kInt8;
   static constexpr bool kOnlyNarrow = size_of(kParam) < 4 && size_of(kMoments) < 4;
   template <class Rule>
   static constexpr int kMostMoments = Rule::kMoments;
@@ -36,7 +37,7 @@ struct Fixed {
 // optional moment.
 struct Dense {
   using Real = float;
-  static constexpr bool kDense = true, kOnlyNarrow = false;
+  static constexpr bool kDense = true, kFixed = false, kCoded = false, kOnlyNarrow = false;
   template <class Rule>
   static constexpr int kMostMoments = Rule::kMoments;
 
@@ -48,7 +49,7 @@ struct Dense {
   }
   template <class Rule>
   static bool serves(const Layout& wanted) {
-    return wanted == layout<Rule>(wanted) && !wanted.needs_double();
+    return wanted == layout<Rule>(wanted) && !wanted.needs_double() && !wanted.is_coded();
   }
 };
 
@@ -56,7 +57,7 @@ struct Dense {
 template <class Arithmetic>
 struct Any {
   using Real = Arithmetic;
-  static constexpr bool kDense = false, kOnlyNarrow = false;
+  static constexpr bool kDense = false, kFixed = false, kCoded = false, kOnlyNarrow = false;
   template <class Rule>
   static constexpr int kMostMoments = Rule::kMostMoments;
 
@@ -66,7 +67,17 @@ struct Any {
   }
   template <class Rule>
   static bool serves(const Layout& wanted) {
-    return wanted.needs_double() == std::is_same_v<Real, double>;
+    return wanted.needs_double() == std::is_same_v<Real, double> && !wanted.is_coded();
+  }
+};
+
+// A rule that lists it takes 8-bit moments.
+struct AnyCoded : Any<float> {
+  static constexpr bool kCoded = true;
+
+  template <class Rule>
+  static bool serves(const Layout& wanted) {
+    return wanted.is_coded();
   }
 };
 
@@ -77,6 +88,7 @@ struct VariantList {
   static uint8_t find(const Layout& layout) {
     uint8_t position = 0;
     static_cast<void>(((Variant::template serves<Rule>(layout) || (++position, false)) || ...));
+    if (position == sizeof...(Variant)) throw std::invalid_argument("the rule has no such format");
     return position;
   }
 
@@ -99,5 +111,14 @@ using BFloat16Stochastic =
 using BFloat16Master = Fixed<DType::kBFloat16, DType::kFloat32, Weights::kRemainder, DType::kInt16>;
 using Float16Master = Fixed<DType::kFloat16, DType::kFloat32, Weights::kMaster, DType::kFloat32>;
 using Float32Mirrored = Fixed<DType::kFloat32, DType::kFloat32, Weights::kMirror, DType::kBFloat16>;
+
+using Float32Coded = Fixed<DType::kFloat32, DType::kInt8>;
+using BFloat16Coded = Fixed<DType::kBFloat16, DType::kInt8>;
+using BFloat16StochasticCoded =
+    Fixed<DType::kBFloat16, DType::kInt8, Weights::kPlain, DType::kBFloat16, true>;
+using BFloat16MasterCoded =
+    Fixed<DType::kBFloat16, DType::kInt8, Weights::kRemainder, DType::kInt16>;
+using BFloat16Master24Coded =
+    Fixed<DType::kBFloat16, DType::kInt8, Weights::kByteRemainder, DType::kInt8>;
 
 }  // namespace fusedopt

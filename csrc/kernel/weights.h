@@ -2,6 +2,7 @@
 // named here.
 #pragma once
 
+#include "kernel/weights/byte_remainder.h"
 #include "kernel/weights/master.h"
 #include "kernel/weights/mirror.h"
 #include "kernel/weights/remainder.h"
@@ -14,6 +15,7 @@ template <class Visitor>
 FUSEDOPT_INLINE bool visit_format(Weights weights, Visitor visit) {
   if (weights == Weights::kPlain) return false;
   if (weights == Weights::kRemainder) return visit(Remainder{}), true;
+  if (weights == Weights::kByteRemainder) return visit(ByteRemainder{}), true;
   if (weights == Weights::kMaster) return visit(Master{}), true;
   return visit(Mirror{}), true;
 }

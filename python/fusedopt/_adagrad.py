@@ -32,6 +32,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        master_bits: int = 32,
         stochastic_rounding: bool = False,
         seed: int = 0,
         amp_scaling: bool | None = None,

@@ -65,6 +65,7 @@ class LAMB(LayerwiseOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         master_weights: bool = False,
+        master_bits: int = 32,
         stochastic_rounding: bool = False,
         seed: int = 0,
         amp_scaling: bool | None = None,

@@ -30,6 +30,7 @@ class Lion(FusedOptimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        master_bits: int = 32,
         stochastic_rounding: bool = False,
         seed: int = 0,
         amp_scaling: bool | None = None,

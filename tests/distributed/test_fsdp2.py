@@ -38,7 +38,7 @@ def assert_trains_as_one_process(model, name, share):
     assert_same_run(optimizer, reference)
     assert name == "adamw" or optimizer.grad_norm > MAX_GRAD_NORM
     for param in model.parameters():
-        for moment in map(optimizer.state[param].get, ["exp_avg", "exp_avg_sq"]):
+        for moment in map(optimizer.state[param].get, optimizer._rule.moments):
             assert getattr(moment, "placements", None) == getattr(param, "placements", None)
 
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "core/layout.h"
 #include "cpu/simd/pack.h"
 
 namespace fusedopt {
@@ -53,6 +54,29 @@ struct Window {
     Pack<T> pack(T{});
     std::memcpy(&pack.vector, array + first, (kWhole ? kLanes : count) * sizeof(T));
     return pack;
+  }
+};
+
+// The span of one block of 8-bit moments.
+template <bool kWhole>
+struct Block {
+  static constexpr int kWindows = kBlockElements / kLanes;
+
+  int64_t first;
+  int count;
+
+  FUSEDOPT_INLINE Window<kWhole> operator[](int i) const {
+    const int left = count - i * kLanes;
+    return {first + i * kLanes, left < 0 ? 0 : left < kLanes ? left : kLanes};
+  }
+
+  FUSEDOPT_INLINE bool leads() const { return true; }
+
+  FUSEDOPT_INLINE uint32_t largest(Bits bits) const {
+    uint32_t lanes[kLanes], most = 0;
+    std::memcpy(lanes, &bits, sizeof(lanes));
+    for (const uint32_t lane : lanes) most = lane > most ? lane : most;
+    return most;
   }
 };
 

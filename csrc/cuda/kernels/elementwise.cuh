@@ -18,7 +18,7 @@ template <class Rule, class Variant>
 __global__ void __launch_bounds__(kElementwiseThreads, min_blocks<Variant>(kElementwiseThreads))
     elementwise_kernel(Workspace workspace, Batch batch) {
   // Longer runs would have each access of the widest array fill only half of its sectors.
-  constexpr int kRun = Variant::kOnlyNarrow ? 8 : 4;
+  constexpr int kRun = Variant::kOnlyNarrow || Variant::kCoded ? 8 : 4;
   await_earlier_kernels();
   const bool skip = *workspace.skip;
   Place place = locate(workspace.table, batch, blockIdx.x / kBlocksPerTile);

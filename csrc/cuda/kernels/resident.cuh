@@ -94,8 +94,8 @@ FUSEDOPT_INLINE void work(const Workspace& workspace, const Batch& batch, uint32
   const uint32_t turns = (batch.tile_count - blockIdx.x + workers - 1) / workers;
   const auto tile_of = [&](uint32_t turn) { return blockIdx.x + turn * workers; };
   const auto visit = [&](const TileNotes<Rule>& tile, auto visitor) {
-    visit_window<Variant, TileShape>(tile.row, workspace.table.dims, tile.c, tile.place.first,
-                                     visitor);
+    visit_window<Variant, TileShape<Variant>>(tile.row, workspace.table.dims, tile.c,
+                                              tile.place.first, visitor);
   };
 
   for (uint32_t turn = 0, slot = 0; turn < turns + slots; ++turn) {

@@ -14,7 +14,8 @@
 
 namespace fusedopt::cuda {
 
-using TileShape = Shape<kTileThreads, kSummingRun>;
+template <class Variant>
+using TileShape = Shape<kTileThreads, Variant::kCoded ? kLanes : kSummingRun>;
 constexpr int kSumThreads = 1024;
 
 template <class Real>
@@ -37,9 +38,9 @@ __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads
   const Place place = locate(workspace.table, batch, blockIdx.x);
   if (skip) return;
   Sums sums;
-  visit_window<Rule, Variant, TileShape>(workspace, place, [&](const auto& row, auto window) {
-    sums = squares_of(measure_pass(row, window));
-  });
+  visit_window<Rule, Variant, TileShape<Variant>>(
+      workspace, place,
+      [&](const auto& row, auto window) { sums = squares_of(measure_pass(row, window)); });
   sums = block_sum(sums, per_warp);
   if (threadIdx.x == 0) workspace.tile_sums<Sums>(batch)[blockIdx.x] = sums;
 }
@@ -87,7 +88,7 @@ __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads
   const bool skip = *workspace.skip;
   const Place place = locate(workspace.table, batch, batch.tile_count - 1 - blockIdx.x);
   if (skip) return;
-  visit_window<Rule, Variant, TileShape>(
+  visit_window<Rule, Variant, TileShape<Variant>>(
       workspace, place, [](const auto& row, auto window) { apply_pass(row, window); });
 }
 

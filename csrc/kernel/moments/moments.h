@@ -6,12 +6,16 @@
 //   store(operands, span, array)  writes the Moments of each of the span's windows
 #pragma once
 
-#include "kernel/pack.h"
+#include <cfloat>
+#include <cmath>
+
+#include "kernel/arithmetic.h"
 
 namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
 
-template <class Real, int kMost>
+// Coarse moments are about to be rounded to a few bits, so quicker arithmetic will do for them.
+template <class Real, int kMost, bool kCoarse = false>
 struct Moments {
   Pack<Real> packs[kMost];
   bool has_optional;  // Whether the last is there, where the rule can do without it.
@@ -20,6 +24,17 @@ struct Moments {
 
   FUSEDOPT_INLINE Pack<Real>& operator[](int number) { return packs[number]; }
   FUSEDOPT_INLINE Pack<Real> operator[](int number) const { return packs[number]; }
+
+  // a / (sqrt(v + inside) * factor + outside)
+  FUSEDOPT_INLINE static Pack<Real> over_root(Pack<Real> a, Pack<Real> v, Real inside, Real factor,
+                                              Real outside) {
+    using P = Pack<Real>;
+    if constexpr (kCoarse) {
+      return quick_divide(a, mad(quick_root(v + P(inside + FLT_MIN)), P(factor), P(outside)));
+    } else {
+      return a / mad(root(v + P(inside)), P(factor), P(outside));
+    }
+  }
 };
 
 }  // namespace FUSEDOPT_TARGET

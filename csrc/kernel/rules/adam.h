@@ -18,8 +18,10 @@ struct Adam {
   static constexpr int kMoments = 2, kMostMoments = 3;
   static constexpr bool kLayerwise = false;
 
-  using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Master, Float32Mirrored, Float16Master,
-                                  BFloat16Stochastic>;
+  using Variants =
+      WithKernelsFor<Float32, BFloat16, BFloat16Master, Float32Mirrored, Float16Master,
+                     BFloat16Stochastic, Float32Coded, BFloat16Coded, BFloat16StochasticCoded,
+                     BFloat16MasterCoded, BFloat16Master24Coded, AnyCoded>;
 
   struct Numbers {
     FUSEDOPT_FIELDS(double, beta1, beta2, eps, weight_decay, decoupled, grad_averaging,
@@ -69,8 +71,9 @@ struct Adam {
                                               Pack<Real> p) {
     using P = Pack<Real>;
     const P v = moments.has_optional ? moments[Moments::kCount - 1] : moments[1];
-    const P denominator = mad(root(v + P(f.eps_inside)), P(f.unbias2_root), P(f.eps_outside));
-    return add_decay(moments[0] * P(f.unbias1) / denominator, f.decoupled_decay, p);
+    const P u = moments.over_root(moments[0] * P(f.unbias1), v, f.eps_inside, f.unbias2_root,
+                                  f.eps_outside);
+    return add_decay(u, f.decoupled_decay, p);
   }
 };
 

@@ -15,7 +15,7 @@ struct Lamb : Adam {
   static constexpr bool kLayerwise = true;
 
   // Each takes three kernels.
-  using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Master, Float32Mirrored>;
+  using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Master, AnyCoded>;
 
   struct Numbers {
     FUSEDOPT_FIELDS(double, beta1, beta2, eps, weight_decay, decoupled, grad_averaging,

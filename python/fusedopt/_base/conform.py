@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._distributed import inner, misfit, placed_like, shard_like
+from .._distributed import inner, placed_like, shard_like
 from .._engine import Entry, Storage
-from .formats import weights
-from .slots import Slot, StateError, like, real_of, slots_of, usual_dtype
+from .convert import converted
+from .formats import codes, weights
+from .slots import Slot, StateError, check_like, like, real_of, slots_of, usual_dtype
 
 
 @torch.no_grad()
@@ -24,7 +25,7 @@ def conformed(
     slots beside them, are widened to what they would have had here.
     """
     dense = inner(param)
-    result = _without_spoilt_remainder(entry)
+    result = converted(param, entry, storage)
     _check_whole(result, storage)
     slots = slots_of(dense, storage)
     found = {
@@ -41,6 +42,8 @@ def conformed(
         else:
             made = _filled(dense, slot, slot.first if value is None else value)
         result[slot.key] = placed_like(param, made) if slot.shape is None else made
+    if storage.block_keys:
+        result[codes.LENGTH] = dense.numel()
     return result
 
 
@@ -57,14 +60,6 @@ def master_value(param: Tensor, entry: Entry, storage: Storage) -> Tensor:
     return placed_like(param, value)
 
 
-def _without_spoilt_remainder(entry: Entry) -> Entry:
-    """torch.optim has loaded it, and cast it to bf16, which leaves nothing to keep."""
-    key = weights.REMAINDER.key
-    kept = (weights.REMAINDER.dtype, torch.float32)
-    is_spoilt = isinstance(entry.get(key), Tensor) and entry[key].dtype not in kept
-    return {name: value for name, value in entry.items() if not (is_spoilt and name == key)}
-
-
 def _check_whole(entry: Entry, storage: Storage) -> None:
     """AMSGrad's maximum and master weights may be switched on later. The rest comes together."""
     required = [key for key in (*storage.moment_keys[:2], storage.count_key) if key]
@@ -77,17 +72,13 @@ def _shard_of(param: Tensor, slot: Slot, value: Any) -> Tensor:
     """This rank's part of what an entry holds for a slot."""
     if slot.shape == ():
         return _count(value)
-    if not isinstance(value, Tensor):
-        raise StateError(f"its {slot.key} is a {type(value).__name__}, not a tensor")
-    if value.shape != param.shape:
-        raise StateError(f"its {slot.key} has the shape {tuple(value.shape)}")
-    if value.is_meta or value.layout != torch.strided:
-        raise StateError(f"its {slot.key} is a sparse or meta tensor")
+    if slot.shape is not None:
+        headers: Tensor = value  # Checked with their codes.
+        return headers
+    check_like(param, slot.key, value)
     is_number = value.is_complex() if param.is_complex() else value.is_floating_point()
     if not is_number and value.dtype != slot.dtype:
         raise StateError(f"its {slot.key} is {value.dtype}")
-    if fault := misfit(value, param):
-        raise StateError(f"its {slot.key} {fault}")
     return inner(shard_like(param, value))
 
 
@@ -101,13 +92,10 @@ def _count(step: Any) -> Tensor:
 
 
 def _fits(dense: Tensor, slot: Slot, value: Tensor) -> bool:
-    strides = torch.empty_like(dense, device="meta").stride() if slot.shape is None else ()
+    model = torch.empty_like(dense, device="meta") if slot.shape is None else value.contiguous()
+    wanted = slot.dtype, slot.device, model.stride()
     is_lazy = value.is_conj() or value.is_neg()
-    return (value.dtype, value.device, value.stride()) == (
-        slot.dtype,
-        slot.device,
-        strides,
-    ) and not is_lazy
+    return (value.dtype, value.device, value.stride()) == wanted and not is_lazy
 
 
 def _filled(dense: Tensor, slot: Slot, value: float | Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from .conform import master_value
 from .graphs import STALE_GRAPH, load_in_place
 from .numbers import check_numbers, with_checked_numbers
 from .options import check_choice, check_options, make_plain
-from .slots import storage_for
+from .slots import check_can_be_coded, storage_for
 from .updater import Updater
 
 Params = Union[Iterable[Tensor], Iterable[dict[str, Any]], Iterable[tuple[str, Tensor]]]
@@ -171,6 +171,9 @@ class FusedOptimizer(Optimizer):
         check_options(options)
         check_numbers(options)
         check_choice(options)
+        if self._storage(options).block_keys:
+            for param in options.get("params", ()):
+                check_can_be_coded(param)
 
     def _offer_amp_scaling(self, groups: list[Group]) -> None:
         """With this attribute, GradScaler leaves unscaling and skipping to the step."""

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from .._engine import Group
 
-STATE_DTYPES = ("float32", "bfloat16", "float16", "float64")
+STATE_DTYPES = ("float32", "bfloat16", "float16", "float64", "int8")
 
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype)
+_LATER_OPTIONS = {"master_bits": 32}
 _SWITCHES = (
     "always_adapt",
     "amp_scaling",
@@ -34,6 +35,7 @@ def options_among(arguments: dict[str, Any], only_if_set: Sequence[str] = ()) ->
     a released class lacked is left out unless it is set.
     """
     left_out = {"self", "params", "__class__", *(k for k in only_if_set if not arguments[k])}
+    left_out.update(key for key, usual in _LATER_OPTIONS.items() if arguments.get(key) == usual)
     return {key: value for key, value in arguments.items() if key not in left_out}
 
 
@@ -88,6 +90,8 @@ def check_options(group: Group) -> None:
     if not isinstance(seed, int) or not 0 <= seed < 2**64:
         raise ValueError(f"seed must be an int from 0 to 2**64 - 1, not {seed!r}")
     dtype_name(group.get("state_dtype"))
+    if group.get("master_bits", 32) not in (24, 32):
+        raise ValueError(f"master_bits must be 24 or 32, not {group['master_bits']!r}")
 
 
 def check_choice(group: Group) -> None:
@@ -99,8 +103,11 @@ def check_choice(group: Group) -> None:
             "updates then grow without bound; state_dtype=torch.bfloat16 has the same size",
             stacklevel=2,
         )
+    has_24_bits = group.get("master_bits") == 24
+    if has_24_bits and not group.get("master_weights"):
+        raise ValueError("master_bits=24 is the size of master weights; set master_weights=True")
     both = group.get("stochastic_rounding") and group.get("master_weights")
-    if both and state_dtype != "bfloat16":
+    if both and state_dtype != "bfloat16" and not has_24_bits:
         raise ValueError(
             "stochastic_rounding has nothing to round: master_weights keeps the weights exact. "
             "Drop one of them, or set state_dtype=torch.bfloat16 to round the moments"

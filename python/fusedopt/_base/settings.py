@@ -13,6 +13,7 @@ from .numbers import Warn, scheduled
 
 # What every optimizer's settings depend on, beside its own options and the betas.
 _SHARED_OPTIONS = (
+    "master_bits",
     "master_weights",
     "max_grad_norm",
     "maximize",

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine import Group, Rule, Storage
-from .formats import weights
+from .._distributed import misfit
+from .._engine import Group, Rule, Storage, rules
+from .formats import codes, weights
 from .options import dtype_name
 
 _COMPLEX_OF = {
@@ -34,10 +35,20 @@ class Slot(NamedTuple):
 
 
 def storage_for(rule: Rule, group: Group) -> Storage:
+    dtype = dtype_name(group.get("state_dtype"))
+    moments = rule.moments + (rule.optional_moments if group.get("amsgrad") else ())
+    is_coded = dtype == "int8"
+    if is_coded and moments != rules.ADAM.moments:
+        raise ValueError(
+            "8-bit moments serve Adam, AdamW and LAMB, without amsgrad; "
+            'for this optimizer state_dtype="bfloat16" is the smallest'
+        )
+    masters = weights.MASTERS[group.get("master_bits", 32)] if group.get("master_weights") else ()
     return Storage(
-        moment_keys=rule.moments + (rule.optional_moments if group.get("amsgrad") else ()),
-        weight_keys=tuple(each.key for each in weights.MASTERS if group.get("master_weights")),
-        moment_dtype=dtype_name(group.get("state_dtype")),
+        moment_keys=codes.CODES if is_coded else moments,
+        block_keys=(codes.HEADERS, codes.LENGTH) if is_coded else (),
+        weight_keys=tuple(each.key for each in masters),
+        moment_dtype=dtype,
         stochastic_rounding=bool(group.get("stochastic_rounding")),
         seed=group.get("seed", 0),
     )
@@ -47,16 +58,7 @@ def slots_of(
     param: Tensor, storage: Storage, moment_dtypes: Sequence[torch.dtype] = ()
 ) -> list[Slot]:
     """For a dense parameter. Unless the storage names a dtype, the moments hold all of those."""
-    if storage.moment_dtype:
-        real = getattr(torch, storage.moment_dtype)
-    else:
-        real = reduce(
-            torch.promote_types, map(real_of, moment_dtypes or [usual_dtype(param, storage)])
-        )
-    slots = [
-        Slot(key, like(param, real), None, param.device, storage.first_moment)
-        for key in storage.moment_keys
-    ]
+    slots = _moment_slots(param, storage, moment_dtypes or [usual_dtype(param, storage)])
     if extra := weights.format_for(real_of(param.dtype), storage):
         first = param if extra.starts_as_param else 0.0
         slots.append(Slot(extra.key, like(param, extra.dtype), None, param.device, first))
@@ -64,6 +66,38 @@ def slots_of(
         # Beside its parameter, so that an update can be skipped without a sync.
         slots.append(Slot(storage.count_key, torch.float32, (), param.device))
     return slots
+
+
+def _moment_slots(param: Tensor, storage: Storage, dtypes: Sequence[torch.dtype]) -> list[Slot]:
+    device = param.device
+    if storage.block_keys:
+        check_can_be_coded(param)
+        headers = Slot(codes.HEADERS, torch.int64, (codes.block_count(param.numel()),), device)
+        return [
+            *(Slot(*each, None, device) for each in zip(codes.CODES, codes.CODE_DTYPES)),
+            headers,
+        ]
+    if storage.moment_dtype:
+        dtypes = [getattr(torch, storage.moment_dtype)]
+    dtype = like(param, reduce(torch.promote_types, map(real_of, dtypes)))
+    return [Slot(key, dtype, None, device, storage.first_moment) for key in storage.moment_keys]
+
+
+def check_can_be_coded(param: Tensor) -> None:
+    if param.is_complex() or param.dtype == torch.float64:
+        raise StateError(f"8-bit moments do not serve a parameter of {param.dtype}")
+
+
+def check_like(param: Tensor, key: str, value: Any) -> None:
+    """That `value` has an element for each of the parameter's."""
+    if not isinstance(value, Tensor):
+        raise StateError(f"its {key} is a {type(value).__name__}, not a tensor")
+    if value.shape != param.shape:
+        raise StateError(f"its {key} has the shape {tuple(value.shape)}")
+    if value.is_meta or value.layout != torch.strided:
+        raise StateError(f"its {key} is a sparse or meta tensor")
+    if fault := misfit(value, param):
+        raise StateError(f"its {key} {fault}")
 
 
 def usual_dtype(param: Tensor, storage: Storage) -> torch.dtype:

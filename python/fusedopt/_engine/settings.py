@@ -17,10 +17,11 @@ class Storage(NamedTuple):
     """The keys of a parameter's state, and how stores to it round."""
 
     moment_keys: tuple[str, ...]
+    block_keys: tuple[str, ...] = ()  # For 8-bit moments: those of their headers and length.
     # Second arrays of the weights, from csrc/core/layout.h. A parameter has the one for its dtype.
     weight_keys: tuple[str, ...] = ()
     count_key: str | None = "step"  # None takes the count from the numbers.
-    moment_dtype: str | None = None  # None accepts any float.
+    moment_dtype: str | None = None  # None accepts any float, and "int8" means 8-bit codes.
     stochastic_rounding: bool = False
     seed: int = 0
     # The backends read no further.
@@ -33,7 +34,9 @@ class Storage(NamedTuple):
 
     @property
     def keys(self) -> tuple[str, ...]:
-        return self.elementwise_keys + ((self.count_key,) if self.count_key else ())
+        return (
+            self.elementwise_keys + self.block_keys + ((self.count_key,) if self.count_key else ())
+        )
 
 
 class Settings(NamedTuple):

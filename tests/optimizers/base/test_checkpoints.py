@@ -1,5 +1,4 @@
 import copy
-import io
 import itertools
 from pathlib import Path
 
@@ -7,7 +6,17 @@ import pytest
 import torch
 
 import fusedopt
-from reference import OPTIMIZERS, SHAPES, clones, give_grads, make_params, run_checked, snapshot
+from reference import (
+    OPTIMIZERS,
+    SHAPES,
+    clones,
+    give_grads,
+    make_params,
+    run_checked,
+    snapshot,
+    step_together,
+    through_a_file,
+)
 
 FIXTURES = sorted((Path(__file__).parents[2] / "data" / "checkpoints").glob("*.pt"))
 STORAGES = [
@@ -19,25 +28,22 @@ STORAGES = [
     (torch.bfloat16, {"stochastic_rounding": True, "seed": 5}),
     (torch.bfloat16, {"state_dtype": torch.float32}),
     (torch.float32, {"state_dtype": torch.bfloat16}),
+    (torch.bfloat16, {"master_weights": True, "master_bits": 24}),
 ]
 
 
-def through_a_file(checkpoint):
-    file = io.BytesIO()
-    torch.save(checkpoint, file)
-    file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=True)
-
-
-def step_together(*optimizers, steps=3):
-    for _ in range(steps):
-        give_grads(*(optimizer.param_groups[0]["params"] for optimizer in optimizers))
-        for optimizer in optimizers:
-            optimizer.step()
-
-
-@pytest.mark.parametrize("optimizer", OPTIMIZERS[1:])
-@pytest.mark.parametrize(("dtype", "options"), STORAGES)
+@pytest.mark.parametrize(
+    ("optimizer", "dtype", "options"),
+    [
+        *((optimizer, *storage) for optimizer in OPTIMIZERS[1:] for storage in STORAGES),
+        *(
+            (optimizer, dtype, {**options, "state_dtype": "int8"})
+            for optimizer in (fusedopt.AdamW, fusedopt.LAMB)
+            for dtype, options in STORAGES
+            if not dtype.is_complex
+        ),
+    ],
+)
 @pytest.mark.parametrize("model_first", [True, False])
 def test_a_resumed_run_is_bit_identical(device, optimizer, dtype, options, model_first):
     params, fresh = (make_params(SHAPES, device, dtype) for _ in range(2))

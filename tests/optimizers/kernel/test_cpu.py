@@ -1,4 +1,5 @@
 import os
+import platform
 import subprocess
 import sys
 import threading
@@ -12,7 +13,10 @@ from fusedopt._loader import load_backend
 from reference import clones, give_grads, make_params, snapshot
 
 HERE = Path(__file__).parent
-INSTRUCTION_SETS = ["avx512", "avx2", "baseline"]
+INSTRUCTION_SETS = [
+    *(["neon"] if platform.machine() == "aarch64" else ["avx512", "avx2"]),
+    "baseline",
+]
 
 
 def run_python(*arguments, **environment):
@@ -28,8 +32,10 @@ def run_python(*arguments, **environment):
 def test_the_arithmetic_on_older_instruction_sets(isa):
     if INSTRUCTION_SETS.index(isa) <= INSTRUCTION_SETS.index(load_backend(()).cpu_isa()):
         pytest.skip("the other tests run on this one, or this CPU lacks it")
-    files = [str(HERE / f"test_{name}.py") for name in ("rules", "precision", "layouts")]
-    selection = "not cuda and not timm and not any_shape and not thousands"
+    files = [str(HERE / f"test_{name}.py") for name in ("rules", "precision", "layouts", "codes")]
+    selection = (
+        "not cuda and not timm and not any_shape and not thousands and not drift and not stream"
+    )
     output = run_python(
         "-c",
         "import sys, pytest, fusedopt._loader as loader;"

@@ -8,26 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._distributed import is_distributed
-from ..._engine import Group
-from ..formats.weights import REMAINDER
+from ..._distributed import inner, is_distributed, is_dtensor, placed_like
+from ..._engine import Entry, Group
+from ..formats import codes
+from ..formats.weights import BYTE_REMAINDER, REMAINDER
 from ..options import dtype_name, make_plain
 from .groups import FORMAT_KEY
+
+_NEW_SLOTS = {*codes.KEYS, BYTE_REMAINDER.key}
 
 
 def export(checkpoint: dict[str, Any]) -> None:
     for group in checkpoint["param_groups"]:
-        _export_options(group)
+        _export_options(group, [checkpoint["state"].get(key, {}) for key in group["params"]])
     _move_counts(checkpoint)
-    if is_distributed():
-        _widen_remainders(checkpoint)
+    state = checkpoint["state"]
+    state.update({key: _portable(each) for key, each in state.items() if isinstance(each, dict)})
 
 
-def _export_options(group: Group) -> None:
+def _export_options(group: Group, entries: list[Entry]) -> None:
     make_plain(group)
     if group.get("state_dtype") is not None:
         group["state_dtype"] = dtype_name(group["state_dtype"])
-    group[FORMAT_KEY] = 2 if group.get("state_dtype") else 1
+    is_new = group.get("state_dtype") or group.get("master_bits") == 24
+    group[FORMAT_KEY] = 2 if is_new or any(not _NEW_SLOTS.isdisjoint(e) for e in entries) else 1
 
 
 def _move_counts(checkpoint: dict[str, Any]) -> None:
@@ -46,9 +50,24 @@ def _move_counts(checkpoint: dict[str, Any]) -> None:
             state[key] = {**state[key], "step": count.clone()}
 
 
-def _widen_remainders(checkpoint: dict[str, Any]) -> None:
-    """Neither NCCL nor gloo carries int16, and wrappers gather and broadcast the state."""
-    state = checkpoint["state"]
-    for key, entry in state.items():
-        if isinstance(entry, dict) and isinstance(entry.get(REMAINDER.key), Tensor):
-            state[key] = {**entry, REMAINDER.key: entry[REMAINDER.key].float()}
+def _portable(entry: Entry) -> Entry:
+    """An entry that can be gathered, broadcast, reordered and resharded element by element."""
+    # Neither NCCL nor gloo carries int16.
+    widens = is_distributed() and isinstance(entry.get(REMAINDER.key), Tensor)
+    coded = entry.get(codes.CODES[0])
+    spreads = isinstance(coded, Tensor) and (is_dtensor(coded) or not coded.is_contiguous())
+    if not (widens or spreads):
+        return entry
+    entry = dict(entry)
+    if coded is not None:  # Whoever trains with 8-bit moments has no room on the GPU for copies.
+        for key, value in entry.items():
+            if isinstance(value, Tensor) and key != "step":
+                entry[key] = placed_like(value, inner(value).cpu())
+    if widens:
+        entry[REMAINDER.key] = placed_like(
+            entry[REMAINDER.key], inner(entry[REMAINDER.key]).float()
+        )
+    if spreads:
+        entry[codes.HEADERS] = placed_like(entry[codes.CODES[0]], codes.spread_headers(entry))
+        entry[codes.LENGTH] = entry[codes.CODES[0]].numel()
+    return entry

@@ -51,6 +51,8 @@ def _merged(group: Group, saved: Group, fixed: Sequence[str]) -> Group:
         options.pop("state_dtype", None)  # It was asked for, so the state is converted.
     elif name := dtype_name(options.get("state_dtype")):
         options["state_dtype"] = getattr(torch, name)
+    if "master_bits" in group:
+        options.pop("master_bits", None)
     _warn_if_switched_off(group, options)
     return {**group, **options}
 

@@ -13,7 +13,9 @@ from torch import Tensor
 from ..._distributed import inner
 from ..._engine import Entry, Group, Rule, State, Storage, name_of, rules
 from ..conform import conformed
+from ..formats import codes
 from ..slots import StateError
+from . import bitsandbytes
 from .groups import FORMAT_KEY
 
 _ALL_MOMENTS = {key for rule in rules.ALL for key in rule.moments}
@@ -42,6 +44,8 @@ def restored_state(
             group.pop("step", None)  # It has moved into the entries.
         for param, entry in zip(group["params"], entries):
             try:
+                if bitsandbytes.is_theirs(entry):
+                    entry = bitsandbytes.translated(entry, rule, group)
                 if entry:
                     state[param] = _restored(rule, param, entry, storage, FORMAT_KEY not in saved)
             except StateError as error:
@@ -54,7 +58,8 @@ def restored_state(
 
 
 def _restored(rule: Rule, param: Tensor, entry: Entry, storage: Storage, foreign: bool) -> Entry:
-    if rule.moments[0] not in entry:
+    is_coded = rule.moments == rules.ADAM.moments and not entry.keys().isdisjoint(codes.KEYS)
+    if rule.moments[0] not in entry and not is_coded:
         raise StateError(f"its state has {', '.join(map(str, entry))} but no {rule.moments[0]}")
     if foreign and (others := sorted(_ALL_MOMENTS.intersection(entry).difference(rule.moments))):
         raise StateError(f"its state has {others[0]}, which belongs to another update rule")

@@ -24,17 +24,24 @@ def _join_remainder(rounded: Tensor, remainder: Tensor) -> Tensor:
     return torch.where(exact.isnan() | rounded.isinf(), rounded, exact)
 
 
+def _join_byte_remainder(rounded: Tensor, remainder: Tensor) -> Tensor:
+    return _join_remainder(rounded, remainder.int() * 256)
+
+
 def _join_master(rounded: Tensor, exact: Tensor) -> Tensor:
     return torch.where(exact.half() == rounded, exact, rounded)
 
 
 REMAINDER = WeightFormat("remainder", torch.bfloat16, torch.int16, False, _join_remainder)
+BYTE_REMAINDER = WeightFormat("remainder8", torch.bfloat16, torch.int8, False, _join_byte_remainder)
 MASTER = WeightFormat("master", torch.float16, torch.float32, True, _join_master)
 
-# The formats that `master_weights` stands for.
-MASTERS = (REMAINDER, MASTER)
+# The formats that `master_weights` stands for, by `master_bits`.
+MASTERS = {32: (REMAINDER, MASTER), 24: (BYTE_REMAINDER, MASTER)}
 
 
 def format_for(real_dtype: torch.dtype, storage: Storage) -> WeightFormat | None:
-    wanted = (each for each in MASTERS if each.key in storage.weight_keys)
+    wanted = (
+        each for formats in MASTERS.values() for each in formats if each.key in storage.weight_keys
+    )
     return next((each for each in wanted if each.param_dtype == real_dtype), None)

@@ -1,0 +1,55 @@
+"""Reads the state of bitsandbytes' optimizers, 8-bit or not, as float32 moments."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._engine import Entry, Group, Rule, rules
+from ..slots import StateError
+
+_WRAPPER = "__bnb_optimizer_quant_state__"  # Later releases keep all but the count under it.
+_BLOCKS = (256, 2048)  # Today's, and that of earlier releases.
+
+
+def is_theirs(entry: Entry) -> bool:
+    return "state1" in entry or _WRAPPER in entry
+
+
+def translated(entry: Entry, rule: Rule, group: Group) -> Entry:
+    entry = {**entry, **entry.get(_WRAPPER, {})}
+    numbers = [number for number in (1, 2) if f"state{number}" in entry]
+    if len(numbers) != len(rule.moments):
+        raise StateError(f"its state has the {len(numbers)} moments of another update rule")
+    moments = [_moment(entry, number) for number in numbers]
+    if rule.moments == rules.ADAM.moments and entry["state2"].dtype == torch.uint8:
+        moments[1] = _consistent(*moments, *map(float, group["betas"]))
+    return {"step": entry.get("step"), **dict(zip(rule.moments, moments))}
+
+
+def _moment(entry: Entry, number: int) -> Tensor:
+    codes: Tensor = entry[f"state{number}"]
+    if codes.dtype != torch.uint8:
+        return codes
+    table, scales = entry.get(f"qmap{number}"), entry.get(f"absmax{number}")
+    if scales is None:
+        scales = entry.get(f"max{number}")  # One for the whole tensor.
+    if table is None or scales is None:
+        raise StateError(f"its state{number} has no qmap{number} or absmax{number}")
+    length = codes.numel()
+    block = next((b for b in (*_BLOCKS, length) if -(-length // b) == scales.numel()), None)
+    if block is None:
+        raise StateError(f"its absmax{number} does not fit {length} elements")
+    values = table.to(codes.device).index_select(0, codes.reshape(-1).int())
+    return values.mul_(scales.to(codes.device).repeat_interleave(block)[:length]).view(codes.shape)
+
+
+def _consistent(m: Tensor, v: Tensor, beta1: float, beta2: float) -> Tensor:
+    """Their rounding can leave v far too small for its m, and the next update would explode.
+
+    No gradients make m^2 / v larger than this bound, by the Cauchy-Schwarz inequality.
+    """
+    if beta1**2 >= beta2:
+        return v
+    bound = (1 - beta1) ** 2 / ((1 - beta2) * (1 - beta1**2 / beta2))
+    return v.maximum(m.square().div_(bound))
