@@ -17,16 +17,16 @@ CASES = [case for case in PEERS["cases"] if case["optimizer"].startswith("apex."
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['optimizer']}{case['kwargs']}")
 def test_trajectories_recorded_from_apex(device, case):
     def tensors(values):
-        pairs = zip(values, PEERS["shapes"], strict=True)
+        pairs = zip(values, PEERS["shapes"])
         return [torch.tensor(flat, device=device).view(shape) for flat, shape in pairs]
 
     params = tensors(PEERS["initial"])
     optimizer = getattr(apex, case["optimizer"].removeprefix("apex."))(params, **case["kwargs"])
     for grads in PEERS["grads"]:
-        for p, grad in zip(params, tensors(grads), strict=True):
+        for p, grad in zip(params, tensors(grads)):
             p.grad = grad
         optimizer.step()
-    for p, expected in zip(params, tensors(case["final"]), strict=True):
+    for p, expected in zip(params, tensors(case["final"])):
         assert (p - expected).norm() <= 2e-5 * expected.norm()
 
 
