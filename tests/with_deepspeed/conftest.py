@@ -3,6 +3,7 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
 
 import fusedopt.deepspeed
 from fusedopt.deepspeed._contracts import CONTRACTS
@@ -40,7 +41,9 @@ def classes(ops):
     """DeepSpeed's optimizers by name. Asking for one that came later skips the test."""
     modules = {c.optimizer: sys.modules.get(f"deepspeed.{c.caller}") for c in CONTRACTS}
     # A constructor for the CPU takes a second to learn the vendor, only for a warning.
-    with mock.patch("cpuinfo.cpuinfo.get_cpu_info_json", return_value="{}"):
+    quick = mock.patch("cpuinfo.cpuinfo.get_cpu_info_json", return_value="{}")
+    # In old releases FusedAdam and FusedLion need a GPU, but only for a flag that no op reads.
+    with quick, mock.patch.object(torch.cuda, "IntTensor", torch.IntTensor):
         yield _Classes({name: getattr(m, name) for name, m in modules.items() if name and m})
 
 

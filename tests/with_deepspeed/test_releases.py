@@ -95,6 +95,7 @@ import torch
 from deepspeed.ops.adam import FusedAdam
 from deepspeed.ops.lamb import FusedLamb
 
+torch.cuda.IntTensor = torch.IntTensor  # Old releases make one in FusedAdam.
 param = torch.ones(3)
 param.grad = torch.ones(3)
 lamb = FusedLamb([param])
