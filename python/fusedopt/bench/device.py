@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import gc
 import re
 import time
 from collections.abc import Callable
@@ -47,6 +49,12 @@ class Device:
         """The most that was allocated since the last reset, where that can be known."""
         return None
 
+    def release_cache(self) -> None:
+        """Hands back what the allocators hold and nobody uses."""
+        gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc has it.
+            trim(0)
+
     def make_stall(self, seconds: float) -> tuple[Callable[[], None], float]:
         """Returns a call that holds up queued work for at least this long, and for how long."""
         return lambda: None, seconds
@@ -70,6 +78,13 @@ class CudaDevice(Device):
     def peak_bytes(self) -> int | None:
         # As requested, since the allocator's rounding of the state is not the optimizer's doing.
         return int(torch.cuda.memory_stats().get("requested_bytes.all.peak", 0))
+
+    def release_cache(self) -> None:
+        super().release_cache()
+        self.synchronize()
+        torch.cuda.empty_cache()
+        if release_pinned := getattr(torch._C, "_host_emptyCache", None):
+            release_pinned()
 
     def make_stall(self, seconds: float) -> tuple[Callable[[], None], float]:
         stall = functools.partial(torch.cuda._sleep, int(seconds * _FASTEST_GPU_CLOCK))

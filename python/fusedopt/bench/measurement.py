@@ -7,12 +7,13 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
-from torch.optim.optimizer import Optimizer
 
 from .check import WrongResult, take_checked_step
+from .command import describe_error
 from .contenders import Contender
 from .device import Device
 from .model import Model
+from .moments import state_bytes
 from .steps import Step
 from .timing import WARM_UP_CALLS, Pause, host_seconds, wall_seconds
 from .workloads import Workload
@@ -66,8 +67,7 @@ def measure(case: Case, device: Device, bandwidth: float) -> Result:
     except WrongResult as error:
         return replace(result, status="failed", reason=f"wrong result: {error}")
     except Exception as error:  # A peer that cannot compile must not cost the other results.
-        first_line = str(error).strip().partition("\n")[0]
-        return replace(result, status="failed", reason=f"{type(error).__name__}: {first_line}")
+        return replace(result, status="failed", reason=describe_error(error))
 
 
 def _check_and_time(case: Case, device: Device, result: Result) -> Result:
@@ -103,17 +103,5 @@ def _check_and_time(case: Case, device: Device, result: Result) -> Result:
     return replace(
         result,
         host_ms=1e3 * host_seconds(take_step, device, pause),
-        extra_bytes=peak_bytes - model_bytes - _state_bytes(optimizer, device.torch),
+        extra_bytes=peak_bytes - model_bytes - state_bytes(optimizer, device.torch.type),
     )
-
-
-def _state_bytes(optimizer: Optimizer, device: torch.device) -> int:
-    values = (value for entry in optimizer.state.values() for value in entry.values())
-    tensors = {tensor.data_ptr(): tensor for value in values for tensor in _plain_tensors(value)}
-    return sum(t.numel() * t.element_size() for t in tensors.values() if t.device == device)
-
-
-def _plain_tensors(value: object) -> list[torch.Tensor]:
-    """FlashOptim and torchao keep codes and scales as the attributes of one object."""
-    fields = [value, *getattr(value, "__dict__", {}).values()]
-    return [field for field in fields if type(field) is torch.Tensor]

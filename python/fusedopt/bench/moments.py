@@ -1,4 +1,4 @@
-"""Reads a parameter's moments, however its optimizer stores them."""
+"""Reads an optimizer's moments and the size of its state, however it stores them."""
 
 from __future__ import annotations
 
@@ -38,3 +38,17 @@ def read_flashoptim(entry: Entry) -> Sequence[Tensor]:
 def read_torchao(entry: Entry) -> Sequence[Tensor]:
     """Its small tensors have plain moments, which `dequantize` turns to float32 as well."""
     return [entry[key].dequantize().float() for key in _ADAM_KEYS]
+
+
+def state_bytes(optimizer: object, device_type: str) -> int:
+    entries = getattr(optimizer, "state", {}).values()
+    fields = (field for entry in entries for value in entry.values() for field in _fields(value))
+    tensors = {
+        t.data_ptr(): t for t in fields if type(t) is Tensor and t.device.type == device_type
+    }
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+
+
+def _fields(value: object) -> list[object]:
+    """FlashOptim and torchao keep codes and scales as the attributes of one object."""
+    return [value, *getattr(value, "__dict__", {}).values()]

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any
 
 import torch
 
 from .._cpu import cpu_name
 from .._loader import load_backend, name_of
 from .._text import format_table
+from .command import Report
 from .measurement import Case, Result
 
-Report = dict[str, Any]
 
-
-def describe_run(device: torch.device, cases: Sequence[Case]) -> Report:
+def describe_machine(device: torch.device, packages: Iterable[str]) -> Report:
     on_gpu = device.type == "cuda"
     backend = load_backend((device.index,) if on_gpu else ())
-    packages = {"torch", *(case.contender.package for case in cases)}
     return {
         "format": 1,
         "hardware": {
@@ -34,8 +31,14 @@ def describe_run(device: torch.device, cases: Sequence[Case]) -> Report:
         "backend": name_of(backend),
         "versions": {
             "python": platform.python_version(),
-            **{package: _version_of(package) for package in sorted(packages)},
+            **{package: _version_of(package) for package in sorted({"torch", *packages})},
         },
+    }
+
+
+def describe_run(device: torch.device, cases: Sequence[Case]) -> Report:
+    return {
+        **describe_machine(device, (case.contender.package for case in cases)),
         "workloads": {
             workload.name: {"tensors": len(workload.shapes), "parameters": workload.parameters}
             for workload in (case.workload for case in cases)
@@ -47,13 +50,19 @@ def add_results(run: Report, bandwidth: float, results: Sequence[Result]) -> Rep
     return {**run, "copy_bytes_per_second": bandwidth, "results": [asdict(r) for r in results]}
 
 
-def format_report(report: Report) -> str:
+def format_device(report: Report) -> str:
     hardware = report["hardware"]
-    device = hardware["name"]
     if hardware["device"] == "cpu":
-        device += f" ({hardware['cpu_isa']}, {hardware['threads']} threads)"
-    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+        return f"{hardware['name']} ({hardware['cpu_isa']}, {hardware['threads']} threads)"
+    return str(hardware["name"])
 
+
+def format_software(report: Report) -> str:
+    versions = (f"{name} {version}" for name, version in report["versions"].items())
+    return ", ".join([f"backend {report['backend']}", *versions])
+
+
+def format_report(report: Report) -> str:
     rows = [
         [
             *("workload", "step", "optimizer", "gradients"),
@@ -73,8 +82,8 @@ def format_report(report: Report) -> str:
         )
     return "\n".join(
         [
-            f"{device}, copies at {report['copy_bytes_per_second'] / 1e9:.1f} GB/s",
-            f"backend {report['backend']}, {versions}",
+            f"{format_device(report)}, copies at {report['copy_bytes_per_second'] / 1e9:.1f} GB/s",
+            format_software(report),
             "",
             format_table(rows, right_aligned=range(4, 9)),
         ]

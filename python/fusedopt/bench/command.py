@@ -1,0 +1,101 @@
+"""What the benchmark's commands share: their common options, and where their reports go."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import ctypes
+import json
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Report = dict[str, Any]
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, module: str, description: str | None) -> None:
+        super().__init__(
+            f"python -m {module}",
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        self.add_argument(
+            "--device",
+            type=_device,
+            default="cuda" if torch.cuda.is_available() else "cpu",
+            help="cpu, cuda or cuda:N. Default: %(default)s",
+        )
+        self.add_argument("--json", action="store_true", help="print JSON instead of the table")
+        self.add_argument(
+            "--output", type=_output, metavar="FILE", help="also write the JSON to FILE"
+        )
+
+    def add_filter(
+        self, name: str, choices: Iterable[str], default: Iterable[str], summary: str
+    ) -> None:
+        names = list(choices)
+        text = f"any of: {', '.join(names)}. {summary}"
+        self.add_argument(
+            name, nargs="+", choices=names, default=list(default), metavar="NAME", help=text
+        )
+
+    def add_peers(self, peers: Iterable[str], installed: Collection[str]) -> None:
+        self.add_filter("--peers", [*peers, "none"], installed, "Default: those installed")
+
+    def chosen_peers(self, names: list[str]) -> list[str]:
+        chosen = [name for name in names if name != "none"]
+        if missing := set(chosen) - set(self.get_default("peers")):
+            self.error(f"not installed: {', '.join(sorted(missing))}")
+        return chosen
+
+
+def save(report: Report, options: argparse.Namespace) -> None:
+    if options.output:
+        options.output.write_text(json.dumps(report, indent=1) + "\n")
+
+
+def publish(report: Report, table: str, options: argparse.Namespace) -> None:
+    print(json.dumps(report, indent=1) if options.json else table, flush=True)
+    save(report, options)
+
+
+def describe_error(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps what peers and their compilers print out of the report."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)  # Native code has a buffer of its own.
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _device(name: str) -> torch.device:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise argparse.ArgumentTypeError(f"{name!r} is not cpu, cuda or cuda:N")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise argparse.ArgumentTypeError(f"torch sees {torch.cuda.device_count()} GPUs")
+    return device
+
+
+def _output(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{path} is not a file in an existing folder")
+    return path

@@ -1,0 +1,1 @@
+"""Measures whole training steps: `python -m fusedopt.bench.training --help`."""

@@ -1,0 +1,135 @@
+"""Prints the time, GPU memory and host memory of whole training steps, for each recipe.
+
+The model is transformers' Llama with random bf16 weights and gradient checkpointing, and it trains
+with AdamW on one batch again and again. A time is the median of four steps after two. GPU memory is
+torch's peak, and host memory the process's resident peak. "bare" has no optimizer, and drops each
+gradient as it arrives. In a recipe's name, +backward is step_in_backward=True and +host is
+state_device="cpu". Exits with 1 if fusedopt fails, or its loss does not fall, in any case.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
+
+import torch
+
+from ... import _compat
+from ..._loader import BackendError
+from ..._text import format_table
+from ..command import Parser, Report, publish, save, stdout_to_stderr
+from ..device import open_device
+from ..report import describe_machine, format_device, format_software
+from .measurement import Bench, Result
+from .models import MODELS, Batch
+from .recipes import BARE, PEERS, RECIPES
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parse(arguments)
+    try:
+        with stdout_to_stderr():
+            report = _run(options)
+    except BackendError as error:
+        print(error, file=sys.stderr)
+        return 1
+    publish(report, format_report(report), options)
+    ours = (result for result in report["results"] if result["package"] == "fusedopt")
+    return int(any(result["status"] == "failed" for result in ours))
+
+
+def _run(options: argparse.Namespace) -> Report:
+    device = open_device(options.device)
+    cap = options.gpu_memory and 1e9 * options.gpu_memory
+    if cap:
+        total = torch.cuda.get_device_properties(device.torch).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total))
+    bench = Bench(device, options.batches, options.steps, cap or math.inf)
+    # Peers come last, so that what their imports leave in memory is not laid to the others.
+    recipes = [BARE, *map(RECIPES.__getitem__, options.recipes)]
+    recipes += map(PEERS.__getitem__, options.peers)
+    report = describe_machine(device.torch, ["transformers", *(each.package for each in recipes)])
+    report.update(
+        gpu_cap_bytes=cap,
+        models={name: {"parameters": MODELS[name].parameters} for name in options.models},
+        results=[],
+    )
+    for recipe in recipes:
+        for model in options.models:
+            print(f"{model} {recipe.name}: ", end="", file=sys.stderr, flush=True)
+            results = bench.measure(model, recipe)
+            print(*(r.reason or f"{r.ms:.1f} ms" for r in results), sep=", ", file=sys.stderr)
+            report["results"] += map(asdict, results)
+            save(report, options)  # A run can be long, and the next recipe may exhaust the host.
+    return report
+
+
+def format_report(report: Report) -> str:
+    results = [Result(**fields) for fields in report["results"]]
+    rows = [["model", "batch", "recipe", "ms", "/ bare", "GPU GB", "host GB", "loss", ""]]
+    for bare in (result for result in results if result.recipe == BARE.name):
+        rows += (_row(r, bare) for r in results if (r.model, r.batch) == (bare.model, bare.batch))
+    cap = report["gpu_cap_bytes"]
+    return "\n".join(
+        [
+            format_device(report) + (f", capped at {cap / 1e9:g} GB" if cap else ""),
+            format_software(report),
+            "",
+            format_table(rows, right_aligned=range(3, 8)),
+        ]
+    )
+
+
+def _row(result: Result, bare: Result) -> list[str]:
+    def figure(value: float | None, unit: float | None, digits: int) -> str:
+        return "-" if value is None or unit is None else f"{value / unit:.{digits}f}"
+
+    return [
+        *(result.model, result.batch, result.recipe),
+        *(figure(result.ms, 1, 1), figure(result.ms, bare.ms, 2)),
+        *(figure(result.gpu_bytes, 1e9, 2), figure(result.host_bytes, 1e9, 2)),
+        f"{result.losses[0]:.3f} -> {result.losses[-1]:.3f}" if result.losses else "-",
+        f"{result.status}: {result.reason}" if result.reason else "",
+    ]
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser("fusedopt.bench.training", __doc__)
+    parser.add_filter("--models", MODELS, [], "Default: llama-1b on a GPU, tiny on the CPU")
+    parser.add_argument(
+        "--batches",
+        nargs="+",
+        type=Batch.parse,
+        metavar="NxTOKENS",
+        help="default: 2x1024 8x1024 on a GPU, 2x64 on the CPU",
+    )
+    parser.add_filter("--recipes", RECIPES, RECIPES, "Default: all")
+    parser.add_peers(PEERS, [name for name, peer in PEERS.items() if find_spec(peer.package)])
+    parser.add_argument("--steps", type=int, default=4, help="timed steps. Default: %(default)s")
+    parser.add_argument(
+        "--gpu-memory", type=float, metavar="GB", help="the most that torch may take of the GPU"
+    )
+
+    options = parser.parse_args(arguments)
+    on_gpu = options.device.type == "cuda"
+    if _compat.RELEASE < (2, 1) or not find_spec("transformers"):
+        parser.error("this needs torch 2.1 or later, and: pip install transformers")
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
+    if options.gpu_memory is not None and not (on_gpu and 0 < options.gpu_memory < math.inf):
+        parser.error("--gpu-memory needs a GPU, and a number of GB above 0")
+    options.peers = parser.chosen_peers(options.peers)
+    options.models = options.models or ["llama-1b" if on_gpu else "tiny"]
+    usual_batches = [Batch(2, 1024), Batch(8, 1024)] if on_gpu else [Batch(2, 64)]
+    options.batches = options.batches or usual_batches
+    for name in ("models", "batches", "recipes", "peers"):
+        setattr(options, name, list(dict.fromkeys(getattr(options, name))))
+    return options
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,148 @@
+"""Measures one recipe on one model, at each size of batch."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ..command import describe_error
+from ..device import Device
+from ..moments import state_bytes
+from . import resident
+from .models import MODELS, Batch, make_model
+from .recipes import BARE, Recipe
+
+WARM_UP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    batch: str
+    recipe: str
+    package: str
+    status: str = "ok"  # Or "skipped" or "failed", with a reason.
+    reason: str | None = None
+    ms: float | None = None
+    gpu_bytes: int | None = None  # The peak of what torch has allocated.
+    gpu_reserved_bytes: int | None = None  # The peak with torch's cache, which a cap applies to.
+    host_bytes: int | None = None  # The process's resident peak.
+    host_bytes_before: int | None = None  # Resident before the model and the optimizer were made.
+    state_bytes: int | None = None
+    losses: list[float] = field(default_factory=list)  # On one batch, before each step.
+
+
+@dataclass(frozen=True)
+class Bench:
+    device: Device
+    batches: Sequence[Batch]
+    steps: int
+    gpu_cap_bytes: float = float("inf")
+
+    def measure(self, model: str, recipe: Recipe) -> list[Result]:
+        """All recipes share this process, so each starts with the last one's memory handed back."""
+        results = [Result(model, str(batch), recipe.name, recipe.package) for batch in self.batches]
+        self.device.release_cache()
+        if reason := self._obstacle(MODELS[model].parameters, recipe):
+            return [replace(result, status="skipped", reason=reason) for result in results]
+
+        before = resident.resident_bytes() if resident.reset_peak() else None
+        self.device.reset_peak_bytes()
+        run = _Run(model, recipe, self.device)
+        for index, batch in enumerate(self.batches):
+            try:
+                results[index] = self._train(run, batch, results[index], before)
+            except Exception as error:  # One recipe's trouble must not cost the other results.
+                results[index] = replace(results[index], **_verdict(error))
+                run.close()
+            self.device.release_cache()
+            self.device.reset_peak_bytes()
+        run.close()
+        return results
+
+    def _obstacle(self, parameters: int, recipe: Recipe) -> str | None:
+        host = Device(torch.device("cpu"))
+        if self.device.torch.type == "cuda":
+            room = min(self.device.free_bytes(), self.gpu_cap_bytes)
+            needs = [
+                ("GPU", recipe.gpu_bytes, room),
+                ("host", recipe.host_bytes, host.free_bytes()),
+            ]
+        elif recipe.needs_gpu:
+            return "it needs a GPU"
+        else:
+            needs = [("host", recipe.gpu_bytes + recipe.host_bytes, host.free_bytes())]
+        for place, each, free in needs:
+            if (needed := each * parameters) > free:
+                return f"needs {needed / 1e9:.1f} GB of {place} memory, and has {free / 1e9:.1f}"
+        return None
+
+    def _train(self, run: _Run, batch: Batch, result: Result, before: int | None) -> Result:
+        step = run.step_function(batch)
+        seconds, losses = [], []
+        for _ in range(WARM_UP_STEPS + self.steps):
+            self.device.synchronize()
+            start = time.perf_counter()
+            loss = step()
+            self.device.synchronize()
+            seconds.append(time.perf_counter() - start)
+            losses.append(loss.item())
+
+        on_gpu = self.device.torch.type == "cuda"
+        result = replace(
+            result,
+            ms=1e3 * statistics.median(seconds[WARM_UP_STEPS:]),
+            gpu_bytes=torch.cuda.max_memory_allocated() if on_gpu else None,
+            gpu_reserved_bytes=torch.cuda.max_memory_reserved() if on_gpu else None,
+            host_bytes=None if before is None else resident.peak_bytes(),
+            host_bytes_before=before,
+            state_bytes=sum(state_bytes(run.optimizer, place) for place in ("cpu", "cuda")) or None,
+            losses=losses,
+        )
+        if run.recipe is BARE or losses[-1] < losses[0]:
+            return result
+        return replace(result, status="failed", reason="the loss did not fall")
+
+
+class _Run:
+    """A model and its optimizer, made on first use."""
+
+    def __init__(self, model: str, recipe: Recipe, device: Device) -> None:
+        self.shape, self.recipe, self.device = MODELS[model], recipe, device
+        self.model: Any = None
+        self.optimizer: Any = None
+        self.needs_calls = False
+
+    def step_function(self, batch: Batch) -> Callable[[], torch.Tensor]:
+        if self.model is None:
+            self.model = make_model(self.shape, self.device.torch)
+            self.optimizer, self.needs_calls = self.recipe.attach(self.model)
+        tokens = batch.tokens(self.shape, self.device.torch)
+
+        def step() -> torch.Tensor:
+            loss: torch.Tensor = self.model(input_ids=tokens, labels=tokens).loss
+            loss.backward()
+            if self.needs_calls:
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+            return loss.detach()
+
+        return step
+
+    def close(self) -> None:
+        self.device.synchronize()
+        # torchao's hooks tie its optimizer to the parameters, and it offers no way to remove them.
+        for param in self.model.parameters() if self.model is not None else ():
+            (param._post_accumulate_grad_hooks or {}).clear()
+        self.model = self.optimizer = None
+
+
+def _verdict(error: Exception) -> dict[str, Any]:
+    if isinstance(error, torch.cuda.OutOfMemoryError):
+        return {"status": "skipped", "reason": "out of GPU memory"}
+    return {"status": "failed", "reason": describe_error(error)}
