@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,12 @@ from fusedopt.bench.workloads import Workload
 
 SMALL = Workload("small", [(300, 70), (70,), (3,), (5, 3, 7, 7)])
 CPU = open_device(torch.device("cpu"))
+
+
+@pytest.fixture(autouse=True)
+def no_collection(monkeypatch):
+    """It takes far longer than a case of this size."""
+    monkeypatch.setattr("fusedopt.bench.measurement.gc", SimpleNamespace(collect=lambda: None))
 
 
 def run(step, contender=FUSEDOPT, gradients="fixed", workload=SMALL, device=CPU):
@@ -74,6 +81,20 @@ def test_a_group_for_each_tensor(contender):
     result = measure(case, CPU, bandwidth=1e9)
     assert (result.status, result.groups) == ("ok", "each")
     assert [len(group["params"]) for group in built[0].param_groups] == [1, 1, 1, 1]
+
+
+def test_the_codes_of_bitsandbytes_are_checked_too(device):
+    pytest.importorskip("bitsandbytes")
+    peer, on_device = PEERS["bitsandbytes"], open_device(torch.device(device))
+    assert run("adamw-int8-stochastic", peer, device=on_device).reason is None
+
+
+def test_codes_that_are_not_written_get_no_time():
+    def forget(optimizer):
+        entry = optimizer.state[optimizer.param_groups[0]["params"][0]]
+        optimizer.register_step_post_hook(lambda *_: entry["exp_avg_codes"].zero_())
+
+    assert "first moment of tensor 0" in run("adamw-int8-master24", altered(forget)).reason
 
 
 def test_wrong_last_element_is_found():

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.formats import codes
+
 Entry = dict[str, Any]
 Reader = Callable[[Entry], Sequence[Tensor]]
 
@@ -16,6 +18,8 @@ _BITSANDBYTES_BLOCK = 256
 
 
 def read_moments(entry: Entry) -> Sequence[Tensor]:
+    if "exp_avg_codes" in entry:
+        return codes.moments_of(entry)
     return [entry[key] for key in (*_ADAM_KEYS, "sum") if key in entry]
 
 

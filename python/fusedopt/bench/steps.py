@@ -55,6 +55,7 @@ _BF16 = torch.bfloat16
 _MASTER: dict[str, Any] = {"master_weights": True}
 _STOCHASTIC: dict[str, Any] = {"stochastic_rounding": True}
 _M16: dict[str, Any] = {"state_dtype": "bfloat16"}
+_INT8: dict[str, Any] = {"state_dtype": "int8"}
 
 STEPS = {
     step.name: step
@@ -68,6 +69,11 @@ STEPS = {
         Step("lamb-bf16", 22, 8, _BF16, rule="LAMB", max_grad_norm=1.0),
         Step("lion", 20, 12, rule="Lion"),
         Step("adagrad", 20, 12, rule="Adagrad"),
+        Step("adamw-int8-stochastic", 10.06, 6.06, _BF16, storage=_INT8 | _STOCHASTIC),
+        Step(
+            "adamw-int8-master24", 12.06, 7.06, _BF16, storage=_INT8 | _MASTER | {"master_bits": 24}
+        ),
+        Step("adamw-int8-master", 14.06, 8.06, _BF16, storage=_INT8 | _MASTER),
         Step("adamw-master-m16-stochastic", 18, 10, _BF16, storage=_MASTER | _M16 | _STOCHASTIC),
         _layout("adamw-master-m16", 18, 10, _BF16, **_MASTER, **_M16),
         _layout("adamw-bf16-stochastic", 14, 8, _BF16, **_STOCHASTIC),

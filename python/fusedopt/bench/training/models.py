@@ -70,5 +70,7 @@ def make_model(shape: Shape, device: torch.device) -> Any:
             model = LlamaForCausalLM(LlamaConfig(**config))
     finally:
         torch.set_default_dtype(usual_dtype)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    # Later releases of transformers have renamed it.
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     return model.train()
