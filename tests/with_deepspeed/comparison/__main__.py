@@ -129,6 +129,7 @@ def build_and_train(runner, ops, configs, jobs):
         pool.submit(runner.run, "own", "trajectories", record)
         wait(runner.train(pool, jobs - 2, "own", ["train", "resume-served"], configs))
         runner.train(pool, jobs - 2, "served", ["resume-own"], configs)
+        runner.train(pool, 2, "own", ["resume-own"], [c for c in configs if c.offload == "nvme"])
     return {name: future.result() for name, future in builds.items()}
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 # Of a loss, relative. In 16 bits a last-place difference in a master weight can flip a rounding.
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-3, "bf16": 2e-2}
+HALF = 6  # Steps before the checkpoint, and after it.
 RATES = {"Adam": 0.01, "AdamW": 0.01, "Lamb": 0.1, "Lion": 0.002, "Adagrad": 0.01}
 
 
@@ -45,7 +46,8 @@ class Config(NamedTuple):
             place = {"device": "nvme", "nvme_path": str(swap_folder), "pin_memory": True}
             zero["offload_optimizer"] = place
             zero["offload_param"] = {**place, "buffer_size": 1e6, "max_in_cpu": 0}
-            zero["stage3_prefetch_bucket_size"] = 0
+            zero |= {"sub_group_size": 1e9, "stage3_prefetch_bucket_size": 0}
+            options["lr"] /= 20  # The model is wider.
         return {
             "train_batch_size": 32,
             "optimizer": {"type": self.optimizer, "params": options},

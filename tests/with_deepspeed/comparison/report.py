@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 
 from fusedopt._text import format_table
-from with_deepspeed.comparison.configs import TOLERANCES
+from with_deepspeed.comparison.configs import HALF, TOLERANCES
 
 # DeepSpeed's own LAMB already runs near the memory's speed on these.
 _FEW_LARGE_TENSORS = ("llama-1b", "flat-500m")
@@ -48,6 +48,13 @@ def report_losses(folder, configs):
             "own to served": (outcome("served", config, "resume-own"), own),
             "served to own": (outcome("own", config, "resume-served"), served),
         }
+        if config.offload == "nvme":
+            # DeepSpeed resumes with the right weights and moments, but counts from zero again.
+            control = outcome("own", config, "resume-own")
+            for label in ("own to served", "served to own"):
+                pairs[label] = pairs[label][0], control
+            if control.get("losses", [])[:1] != own["losses"][HALF : HALF + 1]:
+                faults["own", "nothing is resumed, so agreeing shows nothing"].append(config.name)
         for label, (result, expected) in pairs.items():
             if error := result.get("error") or expected.get("error"):
                 faults[label, error].append(config.name)

@@ -14,20 +14,22 @@ import deepspeed
 import torch
 from torch import nn
 
-from with_deepspeed.comparison.configs import CONFIGS
-
-HALF = 6
+from with_deepspeed.comparison.configs import CONFIGS, HALF
 
 
 def make_engine(config, seed, swap_folder):
     torch.manual_seed(seed)
-    model = nn.Sequential(
-        nn.Linear(33, 130), nn.LayerNorm(130), nn.GELU(), nn.Linear(130, 67), nn.Linear(67, 5)
-    )
+    # DeepSpeed swaps nothing smaller than a megabyte, and its checkpoints lose what it did not swap.
+    wide, narrow = (2000, 301) if config.offload == "nvme" else (130, 67)
+    first = nn.Linear(33, wide), nn.LayerNorm(wide), nn.GELU()
+    model = nn.Sequential(*first, nn.Linear(wide, narrow), nn.Linear(narrow, 5))
     groups = [
         {"params": [p for p in model.parameters() if p.dim() > 1]},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
     ]
+    if config.offload == "nvme":
+        groups = model.parameters()
+        deepspeed.zero.Init.param_id = 0  # As in a new process, since files are named by it.
     ds_config = config.ds_config(swap_folder)
     return deepspeed.initialize(model=model, model_parameters=groups, config=ds_config)[0]
 

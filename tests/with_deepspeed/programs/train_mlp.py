@@ -31,6 +31,8 @@ def loss_of(model, x):
 def train(optimizer, zero):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(9, 31), nn.Tanh(), nn.Linear(31, 3))
+    if "nvme" in str(zero):  # DeepSpeed swaps nothing smaller than a megabyte.
+        model.extend([nn.Linear(3, 100_000), nn.Softmax(-1), nn.Linear(100_000, 3)])
     twin, x = copy.deepcopy(model), torch.randn(16, 9)
     config = {
         "train_batch_size": len(x),
