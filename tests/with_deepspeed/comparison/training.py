@@ -19,7 +19,7 @@ from with_deepspeed.comparison.configs import CONFIGS, HALF
 
 def make_engine(config, seed, swap_folder):
     torch.manual_seed(seed)
-    # DeepSpeed swaps nothing smaller than a megabyte, and its checkpoints lose what it did not swap.
+    # DeepSpeed swaps nothing below a megabyte, and its checkpoints lose what it did not swap.
     wide, narrow = (2000, 301) if config.offload == "nvme" else (130, 67)
     first = nn.Linear(33, wide), nn.LayerNorm(wide), nn.GELU()
     model = nn.Sequential(*first, nn.Linear(wide, narrow), nn.Linear(narrow, 5))
