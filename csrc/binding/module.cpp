@@ -48,9 +48,27 @@ void define(py::module_& module) {
     return uintptr_t(cuda::watch_graph(device, reinterpret_cast<void*>(stream)));
   });
 
+  module.def(
+      "pin",
+      [](int device, uintptr_t memory, size_t bytes) {
+        cuda::pin(device, reinterpret_cast<void*>(memory), bytes);
+      },
+      py::call_guard<py::gil_scoped_release>());
+  module.def(
+      "unpin",
+      [](int device, uintptr_t memory) { cuda::unpin(device, reinterpret_cast<void*>(memory)); },
+      py::call_guard<py::gil_scoped_release>());
+
+  py::class_<cuda::HostLink>(module, "HostLink", py::module_local())
+      .def(py::init([](int device, uintptr_t window, size_t bytes) {
+        return cuda::make_host_link(device, reinterpret_cast<void*>(window), bytes);
+      }))
+      .def("drain", &cuda::HostLink::drain, py::call_guard<py::gil_scoped_release>());
+
   py::class_<Part, std::shared_ptr<Part>>(module, "Part", py::module_local())
       .def_readonly("device", &Part::device)
       .def_readonly("sharding", &Part::sharding)
+      .def_readonly("streams", &Part::streams)
       .def("__len__", &Part::size)
       .def("plan_for_cpu", &Part::plan_for_cpu)
       .def("plan_for_gpu", &Part::plan_for_gpu)

@@ -21,8 +21,9 @@ size_t Part::plan_for_cpu(const std::string& rule, const py::list& rates, py::ha
 }
 
 size_t Part::plan_for_gpu(const std::string& rule, const py::list& rates, py::handle place,
-                          uintptr_t stream, bool exclusive) {
-  const cuda::Queue queue{device, reinterpret_cast<void*>(stream), exclusive && !sharding};
+                          uintptr_t stream, bool exclusive, cuda::HostLink* link) {
+  if (streams != (link != nullptr)) throw py::value_error("state on the host needs a window");
+  const cuda::Queue queue{device, reinterpret_cast<void*>(stream), exclusive && !sharding, link};
   executor_ = cuda::make_executor(rule.c_str(), finished_work(rates, place), queue);
   return executor_->workspace_bytes();
 }

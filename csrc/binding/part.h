@@ -15,15 +15,15 @@ namespace fusedopt {
 
 class Part {
  public:
-  Part(int device, int sharding, pybind11::list settings)
-      : device(device), sharding(sharding), settings_(std::move(settings)) {}
+  Part(int device, int sharding, bool streams, pybind11::list settings)
+      : device(device), sharding(sharding), streams(streams), settings_(std::move(settings)) {}
 
   // Each group has a rate. `place` turns a rate or a number that is not a float into one, or into a
   // tensor on this device. They return the bytes of workspace that start() needs.
   size_t plan_for_cpu(const std::string& rule, const pybind11::list& rates, pybind11::handle place,
                       int threads);
   size_t plan_for_gpu(const std::string& rule, const pybind11::list& rates, pybind11::handle place,
-                      uintptr_t stream, bool exclusive);
+                      uintptr_t stream, bool exclusive, cuda::HostLink* link);
   void start(pybind11::handle workspace);
   void sum_grad_squares(pybind11::handle grad_scale, pybind11::handle total);
   void update(pybind11::handle grad_scale, pybind11::handle found_inf,
@@ -38,6 +38,7 @@ class Part {
 
   const int device;
   const int sharding;  // 0 for whole tensors; otherwise it tells apart ways of being sharded.
+  const bool streams;  // Its parameters are on a GPU and their state is on the host.
 
  private:
   Executor& executor() const;

@@ -18,6 +18,7 @@ Refusal RowBuilder::build(const ByRole& tensors, Fault grad_fault, const Storage
   if (!is_float(grad_.dtype)) return {kGrad, faults::kDType};
   if (const Fault fault = check_like_param(grad_, param_.device)) return {kGrad, fault};
 
+  state_device_ = storage.on_host ? kCpu : param_.device;
   row.param = param_.data;
   row.grad = grad_.data;
   row.length = param_.count * (param_.is_complex ? 2 : 1);
@@ -60,7 +61,7 @@ Fault RowBuilder::check_like_param(const TensorView& view, int device) const {
 Fault RowBuilder::read_state(PyObject* tensor, void*& data) {
   if (!tensor) return kMissing;
   if (const Fault fault = reader_.read(tensor, state_)) return fault;
-  if (const Fault fault = check_like_param(state_, param_.device)) return fault;
+  if (const Fault fault = check_like_param(state_, state_device_)) return fault;
   data = state_.data;
   return order_.is_dense(state_) ? nullptr : "is not laid out like the parameter";
 }
@@ -95,12 +96,11 @@ Refusal RowBuilder::read_codes(const ByRole& tensors, Row& row) {
       PyLong_AsLongLongAndOverflow(length, &overflow) != row.length) {
     return {kCodedLength, "is not the parameter's"};
   }
-  const int device = state_.device;
   if (!tensors[kBlockHeaders]) return {kBlockHeaders, kMissing};
   if (const Fault fault = reader_.read(tensors[kBlockHeaders], state_))
     return {kBlockHeaders, fault};
   row.moments[kBlockHeaders - kFirstMoment] = state_.data;
-  const bool fits = state_.dtype == DType::kInt64 && state_.device == device &&
+  const bool fits = state_.dtype == DType::kInt64 && state_.device == state_device_ &&
                     state_.is_contiguous &&
                     state_.count == (row.length + kBlockElements - 1) / kBlockElements;
   return {kBlockHeaders, fits ? nullptr : "are not one for each block"};

@@ -41,6 +41,7 @@ class RowBuilder {
 
   Reader& reader_;
   TensorView param_, grad_, state_;
+  int state_device_;
   ElementOrder order_;
 };
 

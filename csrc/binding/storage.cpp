@@ -42,6 +42,7 @@ Storage::Storage(pybind11::handle storage) {
     keys[kBlockHeaders] = block_keys[0];
     keys[kCodedLength] = block_keys[1];
   }
+  on_host = fields.on_host.cast<bool>();
   stochastic_rounding = fields.stochastic_rounding.cast<bool>();
 
   const int extras = copy_keys(fields.weight_keys, kMostWeightKeys, &keys[kFirstExtra]);

@@ -16,7 +16,7 @@ struct SettingsFields {
 
 struct StorageFields {
   FUSEDOPT_FIELDS(pybind11::handle, moment_keys, block_keys, weight_keys, count_key, moment_dtype,
-                  stochastic_rounding, seed);
+                  stochastic_rounding, seed, on_host);
 };
 
 // The leading fields of a named tuple. Their names were checked when the backend was loaded.
@@ -57,7 +57,7 @@ struct Storage {
   ByRole keys{};
   uint8_t moment_arrays;
   std::optional<DType> moment_dtype;
-  bool stochastic_rounding;
+  bool stochastic_rounding, on_host;
   bool mirror = false;
 };
 

@@ -123,7 +123,7 @@ void Update::add(const Candidate& candidate, Fault grad_fault, int sharding) {
   if (fault) {
     return refusals_.append(py::make_tuple(candidate.index, py::handle(storage.keys[role]), fault));
   }
-  Part& part = part_for(builder_.device(), sharding);
+  Part& part = part_for(builder_.device(), sharding, storage.on_host && builder_.device() != kCpu);
   builder_.describe_strides(row, part.dims());
   row.group = candidate.group;
   row.index = candidate.index;
@@ -132,11 +132,12 @@ void Update::add(const Candidate& candidate, Fault grad_fault, int sharding) {
   if (storage.mirror) reader_.will_write(candidate.tensors[kFirstExtra]);
 }
 
-Part& Update::part_for(int device, int sharding) {
+Part& Update::part_for(int device, int sharding, bool streams) {
   for (const auto& part : parts_) {
-    if (part->device == device && part->sharding == sharding) return *part;
+    if (part->device == device && part->sharding == sharding && part->streams == streams)
+      return *part;
   }
-  Part& part = *parts_.emplace_back(std::make_shared<Part>(device, sharding, settings_));
+  Part& part = *parts_.emplace_back(std::make_shared<Part>(device, sharding, streams, settings_));
   part.reserve(still_to_come_);
   return part;
 }

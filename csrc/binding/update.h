@@ -43,7 +43,7 @@ class Update {
   void in_chunks(size_t count, Find find, Read read);
   const Storage& storage_of(uint32_t group);
   void add(const Candidate& candidate, Fault grad_fault, int sharding);
-  Part& part_for(int device, int sharding);
+  Part& part_for(int device, int sharding, bool streams);
 
   const pybind11::list settings_;
   std::unordered_map<PyObject*, Storage> storages_;  // Groups mostly share one.

@@ -49,12 +49,26 @@ const char* best_instruction_set();  // Whatever FUSEDOPT_CPU_ISA says.
 
 namespace cuda {
 
+// Streams state that lives on the host through a window of the GPU's memory.
+class HostLink {
+ public:
+  virtual ~HostLink() = default;
+  virtual void drain() = 0;  // Waits until all of it is back.
+};
+
+std::unique_ptr<HostLink> make_host_link(int device, void* window, size_t bytes);
+
+// Pins host memory in place. It must be unpinned before it is freed.
+void pin(int device, void* memory, size_t bytes);
+void unpin(int device, void* memory);
+
 // Where and how kernels are launched.
 struct Queue {
   int device;
   void* stream;
   // Whether a kernel may wait until it has the whole GPU, which is unsafe beside collectives.
   bool exclusive;
+  HostLink* link;  // If the state is on the host.
 };
 
 std::unique_ptr<Executor> make_executor(const char* rule, Work work, const Queue& queue);

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/executor.h"
+#include "cuda/conveyor.h"
 #include "cuda/graphs.h"
 #include "cuda/kernels/elementwise.cuh"
 #include "cuda/kernels/grad_norm.cuh"
@@ -51,10 +52,14 @@ class GpuExecutor final : public Executor {
         // Graphs have no gaps to hide, and most drivers cannot capture an overlapped launch.
         launch_{static_cast<cudaStream_t>(queue.stream), gpu_.can_overlap && !capturing_},
         plan_(std::move(work), Rule::Variants::template find<Rule>, kTileSize,
-              Rule::kLayerwise && queue.exclusive ? resident_capacity<Rule>(gpu_.limits) : 0),
-        layout_(plan_, Rule::kLayerwise, gpu_.norm_blocks),
+              Rule::kLayerwise && queue.exclusive && !queue.link
+                  ? resident_capacity<Rule>(gpu_.limits)
+                  : 0),
+        conveyor_(static_cast<Conveyor*>(queue.link)),
+        chunks_(conveyor_ ? Chunks(plan_, kTileSize, conveyor_->slots()) : Chunks()),
+        layout_(plan_, chunks_, Rule::kLayerwise, gpu_.norm_blocks),
         staging_(layout_.uploaded()) {
-    layout_.stage(plan_, staging_.data());
+    layout_.stage(plan_, chunks_, staging_.data());
   }
 
   size_t workspace_bytes() const override { return layout_.size(); }
@@ -95,7 +100,9 @@ class GpuExecutor final : public Executor {
   template <class Variant>
   void run(const Batch& batch) const {
     if constexpr (!Rule::kLayerwise) {
-      launch_elementwise<Rule, Variant>(launch_, workspace_, batch);
+      with_state(batch, kAllArrays, [&](const Workspace& workspace, const Batch& tiles) {
+        launch_elementwise<Rule, Variant>(launch_, workspace, tiles);
+      });
     } else {
       if constexpr (Variant::kFixed && !Variant::kCoded) {
         if (batch.resident && launch_resident<Rule, Variant>(launch_, gpu_.limits, workspace_,
@@ -103,14 +110,39 @@ class GpuExecutor final : public Executor {
           return;
         }
       }
-      launch_first_pass<Rule, Variant>(launch_, workspace_, batch, shard_squares_);
+      const Arrays written = Variant::kCoded ? kNoArrays : kMomentArrays;
+      with_state(batch, written, [&](const Workspace& workspace, const Batch& tiles) {
+        launch_measure<Rule, Variant>(launch_, workspace, batch, tiles);
+      });
+      launch_sum<typename Variant::Real>(launch_, workspace_, batch, shard_squares_);
       if (!shard_squares_) finish<Variant>(batch);
     }
   }
 
   template <class Variant>
   void finish(const Batch& batch) const {
-    launch_second_pass<Rule, Variant>(launch_, workspace_, batch, shard_squares_, trust_ratios_);
+    launch_settle<Rule, typename Variant::Real>(launch_, workspace_, batch, shard_squares_,
+                                                trust_ratios_);
+    if (conveyor_) conveyor_->fence();
+    const Arrays written = Variant::kCoded ? kAllArrays : kWeightArrays;
+    with_state(batch, written, [&](const Workspace& workspace, const Batch& tiles) {
+      launch_apply<Rule, Variant>(launch_, workspace, tiles);
+    });
+  }
+
+  // Calls launch(workspace, tiles) with the tiles' state on the GPU: for the whole batch, or, if
+  // that state lives on the host, for one chunk after another.
+  template <class Launch>
+  void with_state(const Batch& batch, Arrays written, Launch launch) const {
+    if (!conveyor_) return launch(workspace_, batch);
+    for (const Chunk& chunk : chunks_.chunks) {
+      if (&plan_.batches[chunk.batch] != &batch) continue;
+      Workspace redirected = workspace_;
+      redirected.table.rows = workspace_.chunk_rows + chunk.first_copy - chunk.tiles.first_row;
+      conveyor_->bring(chunk, launch_.stream);
+      launch(redirected, chunk.tiles);
+      conveyor_->take_back(chunk, written, launch_.stream);
+    }
   }
 
   template <class Visitor>
@@ -125,6 +157,8 @@ class GpuExecutor final : public Executor {
   const bool capturing_;
   const Launcher launch_;
   const Plan plan_;
+  Conveyor* const conveyor_;
+  const Chunks chunks_;
   const WorkspaceLayout layout_;
   StagingBuffer staging_;
   Workspace workspace_{};

@@ -19,6 +19,18 @@ char* allocate_pinned(size_t bytes) {
   return static_cast<char*>(memory);
 }
 
+void pin(int device, void* memory, size_t bytes) {
+  const DeviceGuard guard(device);
+  check(cudaHostRegister(memory, bytes, cudaHostRegisterPortable));
+}
+
+// A copy may still be using it.
+void unpin(int device, void* memory) {
+  const DeviceGuard guard(device);
+  check(cudaDeviceSynchronize());
+  check(cudaHostUnregister(memory));
+}
+
 Skips* lasting_skips(int device) {
   constexpr size_t kPageBytes = 4096;
   static std::mutex mutex;

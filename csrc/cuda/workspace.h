@@ -21,6 +21,7 @@ FUSEDOPT_ANYWHERE size_t tile_sums_offset(const Batch& batch) {
 struct Workspace {
   // Copied from the host.
   Table table;
+  const Row* chunk_rows;  // For state on the host.
 
   // Zero when the update starts.
   uint32_t* norm_blocks_done;

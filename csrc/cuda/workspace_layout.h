@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/chunks.h"
 #include "cuda/workspace.h"
 
 namespace fusedopt::cuda {
@@ -14,12 +15,13 @@ class WorkspaceLayout {
  public:
   static constexpr size_t kAlignment = 16;
 
-  WorkspaceLayout(const Plan& plan, bool layerwise, uint32_t norm_blocks) {
+  WorkspaceLayout(const Plan& plan, const Chunks& chunks, bool layerwise, uint32_t norm_blocks) {
     const size_t rows = plan.row_count(), summed_rows = layerwise ? rows : 0;
     rows_ = take<Row>(rows);
     first_tiles_ = take<uint32_t>(plan.first_tiles.size());
     groups_ = take<Group>(plan.work.groups.size());
     dims_ = take<Dim>(plan.work.dims.size());
+    chunk_rows_ = take<Row>(chunks.rows.size());
     uploaded_ = size_;
 
     norm_blocks_done_ = take<uint32_t>(1);
@@ -44,16 +46,18 @@ class WorkspaceLayout {
   size_t size() const { return size_; }
 
   // Writes the first `uploaded()` bytes.
-  void stage(const Plan& plan, char* image) const {
+  void stage(const Plan& plan, const Chunks& chunks, char* image) const {
     copy(plan.work.rows, image + rows_);
     copy(plan.first_tiles, image + first_tiles_);
     copy(plan.work.groups, image + groups_);
     copy(plan.work.dims, image + dims_);
+    copy(chunks.rows, image + chunk_rows_);
   }
 
   Workspace within(char* base) const {
     return {{at<Row>(base, rows_), at<uint32_t>(base, first_tiles_), at<Group>(base, groups_),
              at<Dim>(base, dims_)},
+            at<Row>(base, chunk_rows_),
             at<uint32_t>(base, norm_blocks_done_),
             at<Mailbox>(base, row_mailboxes_),
             base + tile_sums_,
@@ -78,11 +82,12 @@ class WorkspaceLayout {
 
   template <class T>
   static void copy(const std::vector<T>& items, char* target) {
-    std::memcpy(target, items.data(), items.size() * sizeof(T));
+    if (!items.empty()) std::memcpy(target, items.data(), items.size() * sizeof(T));
   }
 
   size_t size_ = 0, uploaded_, zeroed_;
-  size_t rows_, first_tiles_, groups_, dims_, norm_blocks_done_, row_mailboxes_, tile_sums_;
+  size_t rows_, first_tiles_, groups_, dims_, chunk_rows_, norm_blocks_done_, row_mailboxes_,
+      tile_sums_;
   size_t skip_, coefficients_, row_squares_, norm_block_sums_;
 };
 

@@ -37,6 +37,8 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         seed: int = 0,
         amp_scaling: bool | None = None,
         state_dtype: torch.dtype | str | None = None,
+        state_device: torch.device | str | None = None,
+        step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, options_among(locals()))
         # torch's makes its state here, and cannot step from a checkpoint that lacks any.

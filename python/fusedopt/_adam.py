@@ -58,6 +58,8 @@ class Adam(AdamRule, torch.optim.Adam):
         seed: int = 0,
         amp_scaling: bool | None = None,
         state_dtype: torch.dtype | str | None = None,
+        state_device: torch.device | str | None = None,
+        step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, options_among(locals()))
 
@@ -89,6 +91,8 @@ class AdamW(AdamRule, torch.optim.AdamW):
         seed: int = 0,
         amp_scaling: bool | None = None,
         state_dtype: torch.dtype | str | None = None,
+        state_device: torch.device | str | None = None,
+        step_in_backward: bool = False,
     ) -> None:
         if not decoupled_weight_decay:
             raise ValueError("AdamW's weight decay is decoupled; fusedopt.Adam has the other kind")

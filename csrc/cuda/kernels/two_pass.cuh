@@ -30,7 +30,7 @@ FUSEDOPT_INLINE Squares<double>& squares_of_row(const Workspace& workspace, uint
 
 template <class Rule, class Variant>
 __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads))
-    measure_kernel(Workspace workspace, Batch batch) {
+    measure_kernel(Workspace workspace, Batch batch, Squares<typename Variant::Real>* tile_sums) {
   using Sums = Squares<typename Variant::Real>;
   __shared__ Sums per_warp[kTileThreads / kWarpSize];
   await_earlier_kernels();
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads
       workspace, place,
       [&](const auto& row, auto window) { sums = squares_of(measure_pass(row, window)); });
   sums = block_sum(sums, per_warp);
-  if (threadIdx.x == 0) workspace.tile_sums<Sums>(batch)[blockIdx.x] = sums;
+  if (threadIdx.x == 0) tile_sums[blockIdx.x] = sums;
 }
 
 // A block per row.
@@ -92,20 +92,31 @@ __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads
       workspace, place, [](const auto& row, auto window) { apply_pass(row, window); });
 }
 
+// For some of the batch's tiles.
 template <class Rule, class Variant>
-void launch_first_pass(const Launcher& launch, const Workspace& workspace, const Batch& batch,
-                       Squares<double>* shard_squares) {
-  launch(measure_kernel<Rule, Variant>, batch.tile_count, kTileThreads, workspace, batch);
-  launch(sum_kernel<typename Variant::Real>, batch.row_count, kSumThreads, workspace, batch,
-         shard_squares);
+void launch_measure(const Launcher& launch, const Workspace& workspace, const Batch& batch,
+                    const Batch& tiles) {
+  auto* const sums = workspace.tile_sums<Squares<typename Variant::Real>>(batch);
+  launch(measure_kernel<Rule, Variant>, tiles.tile_count, kTileThreads, workspace, tiles,
+         sums + (tiles.first_tile - batch.first_tile));
+}
+
+template <class Real>
+void launch_sum(const Launcher& launch, const Workspace& workspace, const Batch& batch,
+                Squares<double>* shard_squares) {
+  launch(sum_kernel<Real>, batch.row_count, kSumThreads, workspace, batch, shard_squares);
+}
+
+template <class Rule, class Real>
+void launch_settle(const Launcher& launch, const Workspace& workspace, const Batch& batch,
+                   Squares<double>* shard_squares, float* trust_ratios) {
+  launch(settle_kernel<Rule, Real>, blocks_for(batch.row_count, kRowThreads), kRowThreads,
+         workspace, batch, shard_squares, trust_ratios);
 }
 
 template <class Rule, class Variant>
-void launch_second_pass(const Launcher& launch, const Workspace& workspace, const Batch& batch,
-                        Squares<double>* shard_squares, float* trust_ratios) {
-  launch(settle_kernel<Rule, typename Variant::Real>, blocks_for(batch.row_count, kRowThreads),
-         kRowThreads, workspace, batch, shard_squares, trust_ratios);
-  launch(apply_kernel<Rule, Variant>, batch.tile_count, kTileThreads, workspace, batch);
+void launch_apply(const Launcher& launch, const Workspace& workspace, const Batch& tiles) {
+  launch(apply_kernel<Rule, Variant>, tiles.tile_count, kTileThreads, workspace, tiles);
 }
 
 }  // namespace fusedopt::cuda

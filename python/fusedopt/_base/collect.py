@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._engine import Group, Refusal, Settings, State, Storage, Update, cause_of, refused
 from .conform import conformed
+from .host_room import check_host_room
 from .slots import StateError
 
 
@@ -52,6 +53,7 @@ def mend(
     groups: Sequence[Group],
     state: State,
 ) -> State:
+    check_host_room(places[index] for index in indices)
     mended = {}
     for index in indices:
         param, storage = places[index]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._distributed import inner, placed_like, shard_like
-from .._engine import Entry, Storage
+from .._engine import Entry, Storage, pinned_zeros
 from .convert import converted
 from .formats import codes, weights
 from .slots import Slot, StateError, check_like, like, real_of, slots_of, usual_dtype
@@ -35,12 +35,12 @@ def conformed(
     if foreign or len(found) < len(slots):
         dtypes.append(usual_dtype(dense, storage))
 
-    for slot in slots_of(dense, storage, dtypes):
-        value = found.get(slot.key)
-        if value is not None and not copy and _fits(dense, slot, value):
-            made = value
-        else:
-            made = _filled(dense, slot, slot.first if value is None else value)
+    slots = slots_of(dense, storage, dtypes)
+    unfit = [slot for slot in slots if copy or not _fits(dense, slot, found.get(slot.key))]
+    for slot, zeros in zip(unfit, _zeros(dense, unfit)):
+        found[slot.key] = _filled(zeros, found.get(slot.key, slot.first))
+    for slot in slots:
+        made = found[slot.key]
         result[slot.key] = placed_like(param, made) if slot.shape is None else made
     if storage.block_keys:
         result[codes.LENGTH] = dense.numel()
@@ -91,18 +91,28 @@ def _count(step: Any) -> Tensor:
     raise StateError(f"its step is {step!r}, not a count")
 
 
-def _fits(dense: Tensor, slot: Slot, value: Tensor) -> bool:
-    model = torch.empty_like(dense, device="meta") if slot.shape is None else value.contiguous()
-    wanted = slot.dtype, slot.device, model.stride()
-    is_lazy = value.is_conj() or value.is_neg()
-    return (value.dtype, value.device, value.stride()) == wanted and not is_lazy
+def _fits(dense: Tensor, slot: Slot, value: Tensor | None) -> bool:
+    if value is None or value.is_conj() or value.is_neg():
+        return False
+    if slot.is_pinned and value.numel() and not value.is_pinned():
+        return False
+    wanted = slot.dtype, slot.device, _blank(dense, slot, "meta").stride()
+    return (value.dtype, value.device, value.stride()) == wanted
 
 
-def _filled(dense: Tensor, slot: Slot, value: float | Tensor) -> Tensor:
+def _zeros(dense: Tensor, slots: list[Slot]) -> list[Tensor]:
+    models = [_blank(dense, slot, "meta") for slot in slots if slot.is_pinned]
+    pinned = iter(pinned_zeros(models, dense.get_device()))
+    return [next(pinned) if slot.is_pinned else _blank(dense, slot, slot.device) for slot in slots]
+
+
+def _blank(dense: Tensor, slot: Slot, device: torch.device | str) -> Tensor:
     if slot.shape is None:
-        made = torch.zeros_like(dense, dtype=slot.dtype, device=slot.device)
-    else:
-        made = torch.zeros(slot.shape, dtype=slot.dtype, device=slot.device)
+        return torch.zeros_like(dense, dtype=slot.dtype, device=device)
+    return torch.zeros(slot.shape, dtype=slot.dtype, device=device)
+
+
+def _filled(zeros: Tensor, value: float | Tensor) -> Tensor:
     if isinstance(value, Tensor):
-        return made.copy_(value)
-    return made.fill_(complex(value, value) if made.is_complex() else value) if value else made
+        return zeros.copy_(value)
+    return zeros.fill_(complex(value, value) if zeros.is_complex() else value) if value else zeros

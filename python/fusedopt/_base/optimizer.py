@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import Any, ClassVar, TypeVar, Union, overload
 
@@ -11,11 +12,12 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
 from .. import _compat
-from .._engine import Group, Rule, Scalar, Settings, Storage
-from . import checkpoint
+from .._engine import Group, Outcome, Rule, Scalar, Settings, Storage
+from . import backward, checkpoint
 from .collect import install, mend, places_in
 from .conform import master_value
 from .graphs import STALE_GRAPH, load_in_place
+from .host_room import check_host_room
 from .numbers import check_numbers, with_checked_numbers
 from .options import check_choice, check_options, make_plain
 from .slots import check_can_be_coded, storage_for
@@ -39,7 +41,7 @@ class FusedOptimizer(Optimizer):
     _on_launch: Callable[[], None] | None = None
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
-        self._updater = Updater(self._rule, self._own_options)
+        self._start_in_this_process()
         self._accept(defaults)
         # Not super(): one of torch's optimizers may come next, and has rules of its own.
         Optimizer.__init__(self, params, defaults)
@@ -59,8 +61,13 @@ class FusedOptimizer(Optimizer):
         """How many steps were skipped for a norm that was not finite. This waits for the GPU."""
         return self._updater.skips.total()
 
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Backward passes in here only add to the gradients, even with `step_in_backward`."""
+        return self._in_backward.accumulating() if self._in_backward else nullcontext()
+
     def master_params(self) -> list[Tensor]:
         """Float32 copies of the parameters, in order, with the precision of any master weights."""
+        self._updater.window.drain()
         return [
             master_value(param, self.state.get(param, {}), self._storage(group))
             for group in self.param_groups
@@ -109,15 +116,18 @@ class FusedOptimizer(Optimizer):
         Optimizer.add_param_group(self, param_group)
         try:
             self._accept(param_group)
+            backward.check_options(self.param_groups)
             if len(set(map(id, param_group["params"]))) != len(param_group["params"]):
                 raise ValueError("a parameter appears twice in one group; list each only once")
         except Exception:
             self.param_groups.pop()
             raise
         param_group[checkpoint.FORMAT_KEY] = 1
-        self._offer_amp_scaling([param_group])
+        self._updater.has_new_state = True
+        self._follow_options([param_group])
 
     def state_dict(self) -> dict[str, Any]:
+        self._updater.window.drain()
         return _compat.exported_state_dict(self, checkpoint.export)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -130,6 +140,7 @@ class FusedOptimizer(Optimizer):
         for group in groups:
             check_options(group)
             check_numbers(group, self._updater.warn_once)
+        backward.check_options(groups)
         state = checkpoint.restored_state(
             self._rule, groups, state_dict, self._storage, self._missing_count
         )
@@ -141,14 +152,20 @@ class FusedOptimizer(Optimizer):
         for post_hook in _compat.load_hooks(self, "post"):
             post_hook(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._updater.window.drain()
+        return Optimizer.__getstate__(self)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__setstate__(self, state)
         # A class can be made from its own defaults, so they have only what it takes.
         self.defaults.pop(checkpoint.FORMAT_KEY, None)
         if "_updater" not in vars(self):
-            self._updater = Updater(self._rule, self._own_options)
+            self._start_in_this_process()
+            if any(group.get("state_device") for group in self.param_groups):
+                self._make_state(lambda param: bool(self.state.get(param)))  # To pin it again.
         self._updater.has_new_state = True
-        self._offer_amp_scaling(self.param_groups)
+        self._follow_options(self.param_groups)
 
     def _numbers(self, options: Group) -> dict[str, Any]:
         """The rule's own numbers, from options whose ranges have been checked."""
@@ -175,11 +192,19 @@ class FusedOptimizer(Optimizer):
             for param in options.get("params", ()):
                 check_can_be_coded(param)
 
-    def _offer_amp_scaling(self, groups: list[Group]) -> None:
-        """With this attribute, GradScaler leaves unscaling and skipping to the step."""
+    def _start_in_this_process(self) -> None:
+        self._updater = Updater(self._rule, self._own_options)
+        self._in_backward: backward.InBackward | None = None
+
+    def _follow_options(self, groups: list[Group]) -> None:
+        if any(group.get("step_in_backward") for group in groups):
+            self._in_backward = self._in_backward or backward.InBackward(self)
+            self._in_backward.follow_groups()
+        # With this attribute, GradScaler leaves the rest to the step, if only to be refused there.
         for group in groups:
             wanted = group.get("amp_scaling")
-            if (group.get("fused") or group.get("capturable")) if wanted is None else wanted:
+            wanted = (group.get("fused") or group.get("capturable")) if wanted is None else wanted
+            if wanted or self._in_backward:
                 self._step_supports_amp_scaling = True
 
     def _make_state(self, wanted: Callable[[Tensor], bool]) -> None:
@@ -191,16 +216,38 @@ class FusedOptimizer(Optimizer):
 
     @_compat.never_compiled
     def _update(self) -> None:
-        groups = self.param_groups
-        grad_scale: Scalar | None = getattr(
-            self, "grad_scale", None
-        )  # From GradScaler, for a call.
-        self._updater.update(
-            groups,
-            [each if type(each := group["params"]) is list else list(each) for group in groups],
-            self.state,
-            self._settings,
-            grad_scale,
-            getattr(self, "found_inf", None),
-            self._on_launch,
+        groups, updater = self.param_groups, self._updater
+        # GradScaler sets both for one call.
+        grad_scale: Scalar | None = getattr(self, "grad_scale", None)
+        found_inf: Scalar | None = getattr(self, "found_inf", None)
+        ratios = None
+        try:
+            if self._in_backward:
+                ratios = updater.outcome.trust_ratios if self._in_backward.end_round() else None
+                self._in_backward.follow_groups()
+                if found_inf is not None:
+                    raise RuntimeError(backward.SCALER)
+            params = [p if type(p := group["params"]) is list else list(p) for group in groups]
+            updater.update(
+                groups, params, self.state, self._settings, grad_scale, found_inf, self._on_launch
+            )
+            updater.add_ratios(ratios)
+        finally:
+            updater.window.drain()
+
+    def _begin_round(self) -> None:
+        """Before a backward pass updates its first bucket."""
+        groups, updater = self.param_groups, self._updater
+        updater.window.drain()
+        updater.outcome = Outcome()
+        places = places_in(groups, list(map(self._settings, groups)))
+        check_host_room(
+            each for each in places if each[0].requires_grad and each[0] not in self.state
         )
+
+    @_compat.never_compiled
+    def _update_some(self, params: list[list[Any]]) -> None:
+        ratios = self._updater.outcome.trust_ratios
+        # A kernel that waits for the whole GPU would hold up the backward pass's other streams.
+        self._updater.update(self.param_groups, params, self.state, self._settings, exclusive=False)
+        self._updater.add_ratios(ratios)

@@ -14,7 +14,7 @@ from .._engine import Group
 STATE_DTYPES = ("float32", "bfloat16", "float16", "float64", "int8")
 
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype)
-_LATER_OPTIONS = {"master_bits": 32}
+_LATER_OPTIONS = {"master_bits": 32, "step_in_backward": False, "state_device": None}
 _SWITCHES = (
     "always_adapt",
     "amp_scaling",
@@ -24,6 +24,7 @@ _SWITCHES = (
     "decoupled_weight_decay",
     "master_weights",
     "maximize",
+    "step_in_backward",
     "stochastic_rounding",
 )
 
@@ -46,6 +47,8 @@ def plain(value: Any) -> Any:
     """
     if type(value) in _PLAIN or isinstance(value, Tensor):
         return value
+    if isinstance(value, torch.device):
+        return str(value)
     if hasattr(value, "tolist"):
         return plain(value.tolist())
     for kind in (float, int, str):
@@ -76,6 +79,15 @@ def dtype_name(dtype: object) -> str | None:
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 
 
+def device_name(device: object) -> str | None:
+    """For a `state_device`."""
+    if device is not None and str(device).strip().lower() != "cpu":
+        raise ValueError(
+            f'state_device must be "cpu", or None for the parameter\'s, not {device!r}'
+        )
+    return None if device is None else "cpu"
+
+
 def check_options(group: Group) -> None:
     """What no update could run with."""
     for name in _SWITCHES:
@@ -90,6 +102,10 @@ def check_options(group: Group) -> None:
     if not isinstance(seed, int) or not 0 <= seed < 2**64:
         raise ValueError(f"seed must be an int from 0 to 2**64 - 1, not {seed!r}")
     dtype_name(group.get("state_dtype"))
+    if device_name(group.get("state_device")) and group.get("capturable"):
+        raise ValueError(
+            "state on the host cannot be captured in a CUDA graph; drop one of the two"
+        )
     if group.get("master_bits", 32) not in (24, 32):
         raise ValueError(f"master_bits must be 24 or 32, not {group['master_bits']!r}")
 

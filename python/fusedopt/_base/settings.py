@@ -18,6 +18,7 @@ _SHARED_OPTIONS = (
     "max_grad_norm",
     "maximize",
     "seed",
+    "state_device",
     "state_dtype",
     "stochastic_rounding",
     "weight_decay",

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._distributed import misfit
 from .._engine import Group, Rule, Storage, rules
 from .formats import codes, weights
-from .options import dtype_name
+from .options import device_name, dtype_name
 
 _COMPLEX_OF = {
     torch.float16: torch.complex32,
@@ -32,6 +32,7 @@ class Slot(NamedTuple):
     shape: tuple[int, ...] | None  # None for an array that is laid out like the parameter.
     device: torch.device
     first: float | Tensor = 0.0
+    is_pinned: bool = False
 
 
 def storage_for(rule: Rule, group: Group) -> Storage:
@@ -51,6 +52,7 @@ def storage_for(rule: Rule, group: Group) -> Storage:
         moment_dtype=dtype,
         stochastic_rounding=bool(group.get("stochastic_rounding")),
         seed=group.get("seed", 0),
+        on_host=device_name(group.get("state_device")) == "cpu",
     )
 
 
@@ -62,6 +64,8 @@ def slots_of(
     if extra := weights.format_for(real_of(param.dtype), storage):
         first = param if extra.starts_as_param else 0.0
         slots.append(Slot(extra.key, like(param, extra.dtype), None, param.device, first))
+    if storage.on_host and param.is_cuda:
+        slots = [slot._replace(device=torch.device("cpu"), is_pinned=True) for slot in slots]
     if storage.count_key:
         # Beside its parameter, so that an update can be skipped without a sync.
         slots.append(Slot(storage.count_key, torch.float32, (), param.device))

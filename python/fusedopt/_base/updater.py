@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from .._distributed import Unwrapped, check_norms_are_whole
 from .._engine import (
     Group,
@@ -16,11 +18,14 @@ from .._engine import (
     SkipCounter,
     State,
     Update,
+    Window,
     is_capturing,
+    joint_ratios,
     release_ended_graphs,
 )
-from .collect import collect, install
+from .collect import collect, install, places_in
 from .graphs import STALE_GRAPH, Graphs, check_capturable
+from .host_room import host_bytes
 from .overlap import refuse_shared_memory
 from .settings import SettingsReader
 
@@ -39,6 +44,7 @@ class Updater:
         self.outcome = Outcome()
         self.skips = SkipCounter()
         self.graphs = Graphs()
+        self.window = Window()
         self.has_new_state = True  # Not yet searched for overlap, which is too slow for every step.
 
     def warn_once(self, message: str) -> None:
@@ -55,6 +61,7 @@ class Updater:
         grad_scale: Scalar | None = None,
         found_inf: Scalar | None = None,
         on_launch: Callable[[], None] | None = None,
+        exclusive: bool = True,
     ) -> None:
         """`params` has each group's parameters, with None for those that are to be left alone."""
         unwrapped = Unwrapped.if_needed(groups, params)
@@ -75,7 +82,21 @@ class Updater:
                 return Update(self._rule, rates, settings, unwrapped.plain, state, columns)
 
             update, mended = collect(read, groups, settings, state, capturing)
-            self._plan(update, groups, state, mended, unwrapped, grad_scale)
+            self._check(update, groups, unwrapped)
+            if mended or self.has_new_state:
+                self._review_state(groups, settings, state)
+            update.plan(
+                1.0 if grad_scale is None else grad_scale,
+                previous=self.outcome if groups and groups[0].get("capturable") else None,
+                skips=self.skips,
+                exclusive=exclusive,
+                window=self.window,
+            )
+            if mended:
+                if self.graphs and any(state.get(param) for param in mended):
+                    self.warn_once(STALE_GRAPH)
+                install(mended, state)
+            self.has_new_state &= update.is_empty
         except Exception:
             if ranks:
                 ranks.abstain(self._rule.layerwise, sum(map(len, params)))
@@ -97,33 +118,28 @@ class Updater:
                 "infinite or NaN, so the model is not learning; see optimizer.skipped_steps"
             )
 
-    def _plan(
-        self,
-        update: Update,
-        groups: Sequence[Group],
-        state: State,
-        mended: State,
-        unwrapped: Unwrapped | None,
-        grad_scale: Scalar | None,
-    ) -> None:
-        """The rest of what can refuse the update or run out of memory."""
-        layerwise = self._rule.layerwise
-        if update.clips or layerwise:
-            check_norms_are_whole(groups, update.clips, layerwise)
+    def add_ratios(self, earlier: Tensor | None) -> None:
+        """Those of the same step's earlier updates, which were of other parameters."""
+        if earlier is not None and self.outcome.trust_ratios is not None:
+            self.outcome = Outcome(None, joint_ratios([earlier, self.outcome.trust_ratios]))
+
+    def _check(self, update: Update, groups: Sequence[Group], unwrapped: Unwrapped | None) -> None:
+        if update.clips or self._rule.layerwise:
+            check_norms_are_whole(groups, update.clips, self._rule.layerwise)
         if unwrapped and update.clips:
             unwrapped.check_can_clip()
-        if mended or self.has_new_state:
-            refuse_shared_memory(groups, {param for param, entry in state.items() if entry})
-        update.plan(
-            1.0 if grad_scale is None else grad_scale,
-            previous=self.outcome if groups and groups[0].get("capturable") else None,
-            skips=self.skips,
-        )
-        if mended:
-            if self.graphs and any(state.get(param) for param in mended):
-                self.warn_once(STALE_GRAPH)
-            install(mended, state)
-        self.has_new_state &= update.is_empty
+
+    def _review_state(
+        self, groups: Sequence[Group], settings: Sequence[Settings], state: State
+    ) -> None:
+        """What is too slow for every step."""
+        refuse_shared_memory(groups, {param for param, entry in state.items() if entry})
+        if self.has_new_state or not self.window.state_bytes:
+            self.window.state_bytes = host_bytes(
+                (param, storage)
+                for param, storage in places_in(groups, settings)
+                if param.requires_grad or param.grad is not None
+            )
 
 
 def _any_clips(groups: Sequence[Group]) -> bool:

@@ -13,6 +13,7 @@ from . import rules
 from .backend import types_among
 from .errors import cause_of, describe, name_of, refused
 from .graphs import hold_for_graph, is_capturing, release_ended_graphs
+from .host_state import Window, pinned_zeros
 from .native import Entry, Group, Refusal, State
 from .part import Outcome
 from .settings import Rule, Scalar, Settings, Storage
@@ -34,6 +35,7 @@ __all__ = [
     "State",
     "Storage",
     "Update",
+    "Window",
     "cause_of",
     "describe",
     "has_other_ranks",
@@ -41,6 +43,7 @@ __all__ = [
     "is_capturing",
     "joint_ratios",
     "name_of",
+    "pinned_zeros",
     "refused",
     "release_ended_graphs",
     "rules",

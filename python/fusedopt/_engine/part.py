@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .host_state import Window
 from .native import CPU, NativePart
 from .settings import Rule, Scalar
 
@@ -27,13 +28,14 @@ class Request(NamedTuple):
     clips: bool
     grad_scale: Scalar
     exclusive: bool
+    window: Window | None
 
 
 class Part:
     """The backend keeps only addresses, so this has to live until its kernels are launched."""
 
     def __init__(self, native: NativePart, request: Request) -> None:
-        rule, rates, count, clips, grad_scale, exclusive = request
+        rule, rates, count, clips, grad_scale, exclusive, window = request
         self.native = native
         index = native.device
         self._device = device = _device_at(index)
@@ -47,7 +49,8 @@ class Part:
             native.plan_for_cpu(rule.name, rates, place, torch.get_num_threads())
         else:
             stream = torch._C._cuda_getCurrentRawStream(index)
-            size = native.plan_for_gpu(rule.name, rates, place, stream, exclusive)
+            link = window.link_for(index) if window and native.streams else None
+            size = native.plan_for_gpu(rule.name, rates, place, stream, exclusive, link)
             self._workspace = torch.empty(size // 8, dtype=torch.float64, device=device)
         if clips:
             self.squares = torch.empty((), dtype=torch.float64, device=device)

@@ -24,6 +24,7 @@ class Storage(NamedTuple):
     moment_dtype: str | None = None  # None accepts any float, and "int8" means 8-bit codes.
     stochastic_rounding: bool = False
     seed: int = 0
+    on_host: bool = False  # The arrays of a GPU's parameters are in host memory.
     # The backends read no further.
     first_moment: float = 0.0  # What the moments start as.
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .backend import admit, current_backend
+from .host_state import Window
 from .native import NativeUpdate, State
 from .part import Outcome, Part, Request, into, moved
 from .settings import Rule, Scalar, Settings
@@ -79,16 +80,18 @@ class Update:
         previous: Outcome | None = None,
         skips: SkipCounter | None = None,
         exclusive: bool = True,
+        window: Window | None = None,
     ) -> None:
         """Takes all the memory that the update needs, and writes nothing.
 
         `previous` has tensors to write the outcome into, where they fit, so that a CUDA graph and
         eager steps report in one place. `exclusive` lets a kernel wait until it has the whole GPU.
+        State on the host passes through `window`, which has to be drained before it is used again.
         """
         # Beside a collective, which waits for other ranks, such a kernel could stall or deadlock.
         exclusive = exclusive and self._rule.layerwise and not has_other_ranks()
         request = Request(
-            self._rule, self._rates, self._param_count, self.clips, grad_scale, exclusive
+            self._rule, self._rates, self._param_count, self.clips, grad_scale, exclusive, window
         )
         self._parts = parts = [Part(native, request) for native in self._native_parts]
         self._previous = previous
@@ -134,7 +137,7 @@ class Update:
             norm = torch.zeros(()) if grad_squares is None else grad_squares.sqrt().float()
         if self._rule.layerwise:
             each = [part.trust_ratios for part in self._parts if part.trust_ratios is not None]
-            ratios = joint_ratios(each) if each else torch.ones(self._param_count)
+            ratios = joint_ratios(each) if each else torch.ones(self._param_count, device="cpu")
         old_norm, old_ratios = self._previous or Outcome()
         return Outcome(into(old_norm, norm), into(old_ratios, ratios))
 

@@ -17,7 +17,15 @@ FORMAT_KEY = "fusedopt_format"
 NEWEST_FORMAT = 2
 
 # How this process runs the step, which is no business of the process that saved the checkpoint.
-_EXECUTION_FLAGS = ("foreach", "fused", "capturable", "differentiable", "amp_scaling")
+_EXECUTION_FLAGS = (
+    "foreach",
+    "fused",
+    "capturable",
+    "differentiable",
+    "amp_scaling",
+    "step_in_backward",
+    "state_device",
+)
 _SAFEGUARDS = ("max_grad_norm", "master_weights", "stochastic_rounding")
 
 

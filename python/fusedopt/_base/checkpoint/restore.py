@@ -14,6 +14,7 @@ from ..._distributed import inner
 from ..._engine import Entry, Group, Rule, State, Storage, name_of, rules
 from ..conform import conformed
 from ..formats import codes
+from ..host_room import check_host_room
 from ..slots import StateError
 from . import bitsandbytes
 from .groups import FORMAT_KEY
@@ -31,6 +32,14 @@ def restored_state(
     """A copy, on the parameters' devices. Groups that keep the count themselves are given it."""
     unclaimed = dict(checkpoint["state"])
     _check_keys(unclaimed, checkpoint["param_groups"])
+    check_host_room(
+        (param, storage)
+        for group, saved, storage in zip(
+            groups, checkpoint["param_groups"], map(storage_of, groups)
+        )
+        for param, key in zip(group["params"], saved["params"])
+        if key in unclaimed
+    )
     state: dict[Any, Entry] = defaultdict(dict)
     index = 0
     for group, saved in zip(groups, checkpoint["param_groups"]):

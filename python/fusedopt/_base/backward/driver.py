@@ -1,0 +1,172 @@
+"""Takes each gradient as it is completed, and updates the parameters in buckets.
+
+A round is all that lies between two calls of step(). It has at most one backward pass that updates.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..._engine import Group, name_of
+from .hooks import Hooks
+from .obstacles import check_options, check_surroundings
+
+# An update costs the host about as long as the GPU takes for this much.
+BUCKET_BYTES = 64 << 20
+
+
+class Stepper(Protocol):
+    param_groups: list[Group]
+
+    def _begin_round(self) -> None: ...
+    def _update_some(self, params: list[list[Any]]) -> None: ...
+
+
+class _Round:
+    def __init__(self, groups: list[Group]) -> None:
+        self.places = {
+            id(param): (number, place)
+            for number, group in enumerate(groups)
+            if group.get("step_in_backward")
+            for place, param in enumerate(group["params"])
+        }
+        self.taken: set[int] = set()
+        self.has_ended = False  # Its backward pass, that is.
+        # Autograd holds the callback of a pass that is running, and drops that of one that raises.
+        self.callback: Callable[[], object] | None = None
+        self.bucket: list[tuple[Tensor, Tensor]] = []
+        self.bucket_bytes = 0
+        self.stream: torch.cuda.Stream | None = None  # On which the bucket's gradients are ready.
+        self.streams: set[torch.cuda.Stream] = set()
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self.callback is not None and self.callback() is None
+
+
+class InBackward:
+    def __init__(self, optimizer: Stepper) -> None:
+        self._optimizer: Stepper = weakref.proxy(optimizer)
+        self._hooks = Hooks(self._on_gradient)
+        self._lock = threading.RLock()  # Autograd has a thread for each device.
+        self._round: _Round | None = None
+        self._accumulating = 0
+        self._is_cleared = False
+
+    def follow_groups(self) -> None:
+        groups = self._optimizer.param_groups
+        self._hooks.keep_on(p for g in groups if g.get("step_in_backward") for p in g["params"])
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        self._accumulating += 1
+        try:
+            yield
+        finally:
+            self._accumulating -= 1
+
+    def end_round(self) -> bool:
+        """For step(). Returns whether there was one. What a failed pass left waiting is dropped."""
+        ended, self._round = self._round, None
+        if ended:
+            for stream in ended.streams:
+                torch.cuda.current_stream(stream.device).wait_stream(stream)
+        return ended is not None
+
+    def _on_gradient(self, param: Tensor) -> None:
+        if param.grad is None:
+            return
+        with self._lock:
+            if self._round and self._round.was_interrupted:
+                self._round = None
+            if self._accumulating and not self._round:
+                return
+            try:
+                self._take(param, self._round or self._begin())
+            except BaseException:
+                param.grad = None  # Or step() would apply what has been refused.
+                raise
+
+    def _begin(self) -> _Round:
+        groups = self._optimizer.param_groups
+        check_options(groups)
+        begun = _Round(groups)
+        if not self._is_cleared:
+            check_surroundings(begun.places)
+            self._is_cleared = True
+        self._optimizer._begin_round()
+        self._round = begun
+        return begun
+
+    def _take(self, param: Tensor, current: _Round) -> None:
+        if id(param) not in current.places:
+            return
+        if current.has_ended or id(param) in current.taken:
+            raise RuntimeError(self._second_pass(current, param))
+        if current.callback is None:
+            self._call_back_at_the_end(current)
+        stream = torch.cuda.current_stream(param.device) if param.is_cuda else None
+        if stream != current.stream:
+            self._flush(current)
+            current.stream = stream
+        current.taken.add(id(param))
+        grad, param.grad = param.grad, None
+        assert grad is not None
+        current.bucket.append((param, grad))
+        # By the whole tensor, so that every rank that holds a shard fills the same buckets.
+        current.bucket_bytes += grad.numel() * grad.element_size()
+        if current.bucket_bytes >= BUCKET_BYTES:
+            self._flush(current)
+
+    def _call_back_at_the_end(self, current: _Round) -> None:
+        def at_the_end() -> None:
+            with self._lock:
+                self._round = None  # If this fails, the next pass starts afresh.
+                self._flush(current)
+                self._round = current
+                # Reentrant checkpointing runs passes inside the nodes of another.
+                current.has_ended = torch._C._current_autograd_node() is None
+                current.callback = None
+
+        current.callback = weakref.ref(at_the_end)
+        torch.autograd.Variable._execution_engine.queue_callback(at_the_end)
+
+    def _flush(self, current: _Round) -> None:
+        bucket, current.bucket, current.bucket_bytes = current.bucket, [], 0
+        if not bucket:
+            return
+        groups = self._optimizer.param_groups
+        params: list[list[Any]] = [[None] * len(group["params"]) for group in groups]
+        if current.stream is not None:
+            current.streams.add(current.stream)
+        try:
+            for param, grad in bucket:
+                number, place = current.places[id(param)]
+                params[number][place], param.grad = param, grad
+            with (
+                contextlib.nullcontext()
+                if current.stream is None
+                else torch.cuda.stream(current.stream)
+            ):
+                self._optimizer._update_some(params)
+        finally:
+            for param, _ in bucket:
+                param.grad = None
+
+    def _second_pass(self, current: _Round, param: Tensor) -> str:
+        groups = self._optimizer.param_groups
+        number, place = current.places[id(param)]
+        name = name_of(groups, sum(len(group["params"]) for group in groups[:number]) + place)
+        return (
+            f"a second backward pass reached {name} before step(), but step_in_backward has "
+            "applied the first. Run all but the last pass of a step inside "
+            "`with optimizer.accumulating():`, and checkpoint with use_reentrant=False. "
+            "This pass has updated nothing."
+        )

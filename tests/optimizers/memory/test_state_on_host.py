@@ -1,0 +1,147 @@
+import copy
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusedopt
+from fusedopt import _host
+from optimizers.memory.models import Model, made, train, twins
+from reference import (
+    OPTIMIZERS,
+    SHAPES,
+    clones,
+    give_grads,
+    make_params,
+    snapshot,
+    step_together,
+    through_a_file,
+)
+
+LEAN = {"state_dtype": "int8", "master_weights": True, "master_bits": 24}
+RECIPES = [
+    *((kind, torch.float32, {}) for kind in OPTIMIZERS[1:]),
+    (fusedopt.Adam, torch.float64, {"amsgrad": True}),
+    (fusedopt.LAMB, torch.float64, {}),
+    (fusedopt.Lion, torch.bfloat16, {"stochastic_rounding": True}),
+    *(
+        (kind, dtype, options)
+        for kind in (fusedopt.AdamW, fusedopt.LAMB)
+        for dtype, options in [
+            (torch.float16, {"master_weights": True}),
+            (torch.bfloat16, LEAN),
+            (torch.bfloat16, {"state_dtype": "int8", "stochastic_rounding": True}),
+        ]
+    ),
+]
+
+
+def arrays_of(optimizer):
+    values = (value for entry in optimizer.state.values() for value in entry.values())
+    return [value for value in values if torch.is_tensor(value) and value.dim() and value.numel()]
+
+
+def test_chunks_carry_every_element_once_within_their_slots(tmp_path):
+    csrc, program = Path(__file__).parents[3] / "csrc", tmp_path / "check"
+    sources = [Path(__file__).with_name("check_chunks.cpp"), *(csrc / "core").glob("*.cpp")]
+    compiler = os.environ.get("CXX", "c++")
+    try:
+        subprocess.run([compiler, "-std=c++17", "-I", csrc, *sources, "-o", program], check=True)
+    except FileNotFoundError:
+        pytest.skip("needs a C++ compiler")
+    assert subprocess.run([program], capture_output=True, text=True).stdout == "200 plans\n"
+
+
+def test_it_changes_nothing_for_parameters_on_the_cpu():
+    pair = twins(Model(), state_device="cpu")
+    for each in pair:
+        train(*each)
+    assert snapshot(pair[0][1]) == snapshot(pair[1][1])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"state_device": "nvme"}, 'must be "cpu"'),
+        ({"state_device": "cpu", "capturable": True}, "graph"),
+    ],
+)
+def test_what_cannot_be_served_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        made(fusedopt.AdamW, Model(), **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "dtype", "options"), RECIPES)
+def test_a_reused_window_gives_the_bits_of_state_on_the_gpu(kind, dtype, options):
+    params = make_params([*SHAPES, 0, 700_001, 129, (300, 500)], "cuda", dtype)
+    params[-1].data = params[-1].data.t()
+    twins = clones(params)
+    options = {"lr": 0.01, "max_grad_norm": 1.0, **options}
+    hosted, plain = kind(params, state_device="cpu", **options), kind(twins, **options)
+    for found_inf in (0.0, 1.0, 0.0, 0.0):
+        give_grads(params, twins)
+        for optimizer in (plain, hosted):
+            optimizer.grad_scale = torch.tensor(4.0, device="cuda")
+            optimizer.found_inf = torch.tensor(found_inf, device="cuda")
+            torch.cuda._sleep(3_000_000)  # The copies get as far ahead as they may.
+            optimizer.step()
+    assert snapshot(hosted) == snapshot(plain)
+    assert all(array.is_pinned() for array in arrays_of(hosted))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "dtype", "options"), RECIPES[::3])
+def test_inside_backward_on_a_side_stream(kind, dtype, options):
+    model = Model(reentrant=False).to("cuda", dtype)
+    pair = twins(model, kind, options, state_device="cpu", step_in_backward=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for each in pair:
+            train(*each)
+    torch.cuda.synchronize()
+    assert snapshot(pair[0][1]) == snapshot(pair[1][1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("first", [None, "cpu"])
+def test_checkpoints_and_copies_pass_between_host_and_gpu(first):
+    params = make_params(SHAPES, "cuda", torch.bfloat16)
+    step_together(source := fusedopt.AdamW(params, state_device=first, **LEAN))
+    target = fusedopt.AdamW(clones(params), state_device=None if first else "cpu")
+    target.load_state_dict(through_a_file(source.state_dict()))
+    duplicate = copy.deepcopy(source if first else target)
+    step_together(source, target, duplicate)
+    assert snapshot(target) == snapshot(duplicate) == snapshot(source)
+    assert {array.is_cuda for array in arrays_of(target)} == {bool(first)}
+    assert all(array.is_pinned() for array in arrays_of(duplicate))
+
+
+@pytest.mark.gpu
+def test_the_state_is_never_whole_on_the_gpu():
+    (p,) = make_params([1 << 24], "cuda")
+    give_grads([p])
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    optimizer = fusedopt.AdamW([p], state_device="cpu")
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert torch.cuda.max_memory_allocated() - before < 8 * p.numel() / 6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_too_little_host_memory_changes_nothing(monkeypatch, in_backward):
+    model = Model().cuda()
+    optimizer = made(fusedopt.AdamW, model, state_device="cpu", step_in_backward=in_backward)
+    before = snapshot(optimizer)
+    with monkeypatch.context() as patch:
+        patch.setattr(_host, "available_bytes", lambda: 400_000)
+        with pytest.raises(RuntimeError, match=r"needs .* GB of host memory"):
+            train(model, optimizer)
+    assert snapshot(optimizer) == before
+    train(model, optimizer)
+    assert snapshot(optimizer) != before
