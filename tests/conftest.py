@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fusedopt._compat import RELEASE
+
 # Seeded, so that a failure here is a failure everywhere.
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
@@ -13,6 +15,16 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail, rather than skip, if there is no GPU"
     )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs_torch(major, minor): uses what older torch lacks")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs_torch"):
+        if mark.args > RELEASE:
+            pytest.skip("needs torch {}.{}".format(*mark.args))
 
 
 def pytest_collection_modifyitems(config, items):

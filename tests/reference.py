@@ -9,6 +9,7 @@ import torch
 
 import fusedopt
 from fusedopt._base.formats import codes
+from fusedopt._compat import RELEASE
 
 # Of the arithmetic and one store, relative to a tensor's largest value.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -166,7 +167,8 @@ def through_a_file(checkpoint):
     file = io.BytesIO()
     torch.save(checkpoint, file)
     file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=True)
+    # With weights_only, torch 1.13 cannot read a float.
+    return torch.load(file, map_location="cpu", weights_only=RELEASE >= (2, 0))
 
 
 def step_together(*optimizers, steps=3):

@@ -78,6 +78,7 @@ class FusedOptimizer(Optimizer):
     def step(self, closure: None = None) -> None: ...
     @overload
     def step(self, closure: Callable[[], Loss]) -> Loss: ...
+    @_compat.taking_the_scaler
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Updates every parameter that has a gradient. If it raises, nothing has changed."""
         loss = None

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusedopt
+from fusedopt._compat import STORAGE_METHOD
 from reference import OPTIMIZERS, give_grads, make_params, run_checked, snapshot
 
 
@@ -30,7 +31,7 @@ def with_resized_grad(device):
 
 def with_freed_storage(device):
     param = with_grad(torch.ones(64, device=device)[32:])
-    param.untyped_storage().resize_(0)
+    getattr(param, STORAGE_METHOD)().resize_(0)
     return param
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fusedopt
+from fusedopt._compat import RELEASE
 from reference import (
     OPTIMIZERS,
     SHAPES,
@@ -134,8 +135,10 @@ def test_any_kind_of_count_and_state_in_another_layout(device, step):
     ],
 )
 def test_no_state_is_cast_down(device, dtype, saved, kept):
-    source = torch.optim.AdamW(make_params([50], device, saved), eps=1e-3)
+    source = torch.optim.AdamW(make_params([50], device), eps=1e-3)
     step_together(source)
+    for entry in source.state.values():
+        entry.update({key: entry[key].to(saved) for key in ("exp_avg", "exp_avg_sq")})
     (p,) = make_params([50], device, dtype)
     optimizer = fusedopt.AdamW([p])
     optimizer.load_state_dict(source.state_dict())
@@ -210,7 +213,7 @@ def test_checkpoints_carry_the_format_version(optimizer):
 @pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
 def test_checkpoints_of_released_formats_open_whole(device, path):
     """These files are never rewritten: they stand for what users have stored."""
-    fixture = torch.load(path, weights_only=True)
+    fixture = torch.load(path, weights_only=RELEASE >= (2, 0))
     params = [p.to(device).requires_grad_() for p in fixture["params"]]
     home = fusedopt.apex if fixture["class"].startswith("Fused") else fusedopt
     optimizer = getattr(home, fixture["class"])(params)
@@ -240,6 +243,7 @@ def test_a_checkpoint_that_switches_off_a_safeguard_says_so():
         optimizer.load_state_dict(fusedopt.AdamW(make_params([3], "cpu")).state_dict())
 
 
+@pytest.mark.needs_torch(2, 1)
 def test_a_users_own_keys_and_hooks_survive():
     optimizer = fusedopt.AdamW([{"params": make_params([3], "cpu"), "step": 70}])
     step_together(optimizer)

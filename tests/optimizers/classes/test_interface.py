@@ -19,6 +19,7 @@ from reference import (
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "Adagrad"])
+@pytest.mark.needs_torch(2, 0)
 def test_subclass_with_all_of_torchs_arguments(name):
     ours, theirs = getattr(fusedopt, name), getattr(torch.optim, name)
     assert issubclass(ours, theirs)
@@ -99,6 +100,7 @@ def test_copies_keep_every_option(device, optimizer, duplicate):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.needs_torch(2, 1)
 def test_hooks_run_once_each(optimizer):
     optimizer = optimizer(make_params([3], "cpu"))
     calls = []
@@ -134,6 +136,7 @@ def test_backward_through_a_graph_from_before_the_step_raises(device, optimizer)
         loss.backward()
 
 
+@pytest.mark.needs_torch(2, 0)
 def test_under_inference_mode_and_a_default_device(device):
     with torch.inference_mode():
         run_checked(fusedopt.AdamW([torch.randn(5, device=device)]))
@@ -148,6 +151,7 @@ def test_under_inference_mode_and_a_default_device(device):
 
 
 @pytest.mark.parametrize("optimizer", [fusedopt.AdamW, fusedopt.LAMB, fusedopt.apex.FusedAdam])
+@pytest.mark.needs_torch(2, 1)
 def test_step_inside_a_compiled_function(device, optimizer):
     def train(p, stepper):
         p.sin().sum().backward()

@@ -40,7 +40,7 @@ def test_bf16_master_weights_take_14_bytes_a_parameter(device):
     optimizer = fusedopt.AdamW([p], master_weights=True)
     run_checked(optimizer, steps=1)
     tensors = [p, p.grad, *(t for key, t in optimizer.state[p].items() if key != "step")]
-    assert sum(t.nbytes for t in tensors) == 14 * 1000
+    assert sum(t.numel() * t.element_size() for t in tensors) == 14 * 1000
 
 
 @pytest.mark.parametrize("dtype", HALVES)

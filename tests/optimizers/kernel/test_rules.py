@@ -53,7 +53,9 @@ def test_every_option_acts(device, optimizer, options):
         ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),
     ],
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.complex64, marks=pytest.mark.needs_torch(2, 1))]
+)
 def test_a_long_run_follows_torch(device, name, options, dtype):
     ours = make_params([(50, 30), (9,)], device, dtype)
     theirs = clones(ours)
