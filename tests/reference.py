@@ -178,9 +178,9 @@ def step_together(*optimizers, steps=3):
             optimizer.step()
 
 
-def assert_within_a_code(entry, m, v):
+def assert_within_a_code(coded, m, v):
     """v is within an eighth of a binade, and m / sqrt(v) within half a step of its block's."""
-    coded_m, coded_v = codes.moments_of(entry)
+    coded_m, coded_v = codes.moments_of(coded) if isinstance(coded, dict) else coded
     if v.numel():
         assert ((coded_v - v).abs() <= v / 7 + v.max() * 2**-30).all()  # The grid has a bottom.
         spread = coded_v.sqrt()

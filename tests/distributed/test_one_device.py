@@ -129,3 +129,28 @@ def test_two_ranks_on_one_device(world, device):
         twins.params[0].grad.to_local()[0] = torch.inf
     with unchanged(twins.optimizer):
         twins.optimizer.step()
+
+
+@pytest.mark.parametrize("state_device", [None, "cpu"])
+def test_lean_state_inside_backward_resumes_and_is_saved_from_the_host(
+    mesh, device, state_device, tmp_path
+):
+    def build(**options):
+        model = sharded(Transformer().to(device, torch.bfloat16), mesh)
+        lean = {"state_dtype": "int8", "master_weights": True, **options}
+        return model, OPTIMIZERS["adamw"](in_groups(model), **lean)
+
+    options = {"step_in_backward": True, "state_device": state_device}
+    plain, first, second = build(), build(**options), build(**options)
+    train(*plain, device=device)
+    train(*first, range(2), device=device)
+    arrays = [
+        t
+        for e in first[1].state_dict()["state"].values()
+        for t in e.values()
+        if hasattr(t, "to_local")
+    ]
+    assert {array.to_local().device.type for array in arrays} == {"cpu"}
+    dcp.save(state_of(*first), checkpoint_id=tmp_path)
+    load(*second, tmp_path)
+    assert_same_run(train(*second, range(2, 4), device=device), plain[1], tolerance=0)

@@ -1,0 +1,132 @@
+"""8-bit moments, the step inside backward and state on the host, beside other ranks."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.nn.parallel import DistributedDataParallel
+
+import fusedopt
+from distributed.placed import spread_like
+from distributed.transformer import (
+    Transformer,
+    assert_same_run,
+    in_groups,
+    load,
+    own_share,
+    sharded,
+    state_of,
+    train,
+    whole,
+)
+from fusedopt._base.backward import driver
+from fusedopt._base.formats import codes
+from reference import assert_within_a_code
+
+
+def build(shard=True, **options):
+    model = Transformer().bfloat16()
+    groups = in_groups(sharded(model) if shard else model)
+    return model, fusedopt.AdamW(groups, state_dtype="int8", master_weights=True, **options)
+
+
+def advance(model, optimizer, steps):
+    """With made-up gradients, which do not depend on how a batch is split."""
+    for step in steps:
+        torch.manual_seed(step)
+        for param in model.parameters():
+            param.grad = spread_like(torch.randn(param.shape).to(param.dtype), param)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def moments_and_weights(model, optimizer):
+    """The moments now, and the weights after two more steps."""
+    moments = [list(map(whole, codes.moments_of(optimizer.state[p]))) for p in model.parameters()]
+    advance(model, optimizer, range(2, 4))
+    return moments, [whole(weight) for weight in optimizer.master_params()]
+
+
+def save(folder):
+    model, optimizer = build()
+    advance(model, optimizer, range(2))
+    dcp.save(state_of(model, optimizer), checkpoint_id=folder)
+    return moments_and_weights(model, optimizer)
+
+
+def resume(folder, shard):
+    model, optimizer = build(shard)
+    load(model, optimizer, folder)
+    return moments_and_weights(model, optimizer)
+
+
+def test_uneven_and_empty_shards_resume_exactly_or_within_one_rounding(ranks, tmp_path):
+    saved = ranks.run(3, save, tmp_path)[0]
+    torch.testing.assert_close(ranks.run(3, resume, tmp_path, True)[0], saved, rtol=0, atol=0)
+    for count, shard in ((2, True), (1, False)):
+        moments, weights = ranks.run(count, resume, tmp_path, shard)[0]
+        for (m, v), before in zip(moments, saved[0]):
+            assert_within_a_code((m, v), *before)
+        torch.testing.assert_close(weights, saved[1], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"full_state_dict": True},
+        {"full_state_dict": True, "broadcast_from_rank0": True},
+        {"flatten_optimizer_state_dict": True},
+    ],
+    ids="+".join,
+)
+@pytest.mark.parametrize("world", [2])
+def test_other_forms_of_state_dict(world, options):
+    first, second = build(master_bits=24), build(master_bits=24)
+    advance(*first, range(2))
+    weights, state = state_of(*first, **options).values()
+    if "broadcast_from_rank0" in options and dist.get_rank() != 0:
+        weights, state = {}, {}
+    set_model_state_dict(second[0], weights, options=StateDictOptions(**options))
+    set_optimizer_state_dict(*second, state, options=StateDictOptions(**options))
+    advance(*first, range(2, 4))
+    advance(*second, range(2, 4))
+    assert_same_run(second[1], first[1], tolerance=0)
+
+
+@pytest.mark.parametrize("world", [2])
+def test_replicas_stay_identical(world):
+    model, optimizer = build(shard=False, master_bits=24, stochastic_rounding=True)
+    wrapped = DistributedDataParallel(model)
+    torch.manual_seed(dist.get_rank())
+    train(wrapped, optimizer, share=own_share())
+    for weight in optimizer.master_params():
+        dist.broadcast(first := weight.clone(), 0)
+        assert torch.equal(weight, first)
+
+
+@pytest.mark.parametrize("kind", [fusedopt.AdamW, fusedopt.LAMB])
+@pytest.mark.parametrize("world", [3])
+def test_inside_backward_under_fsdp2(world, kind):
+    runs = []
+    for in_backward in (True, False):
+        model = sharded(Transformer())
+        options = {"max_grad_norm": None, "state_dtype": "int8", "step_in_backward": in_backward}
+        with mock.patch.object(driver, "BUCKET_BYTES", 1000):
+            runs.append(train(model, kind(in_groups(model), **options), share=own_share()))
+    assert_same_run(*runs, tolerance=0)
+
+
+@pytest.mark.parametrize("world", [2])
+def test_inside_backward_under_ddp_is_refused(world):
+    model = Transformer()
+    optimizer = fusedopt.AdamW(model.parameters(), step_in_backward=True)
+    with pytest.raises(RuntimeError, match="before DistributedDataParallel has reduced"):
+        train(DistributedDataParallel(model), optimizer)
+    assert not optimizer.state
