@@ -199,6 +199,8 @@ bool describe_by_exchange(PyObject* object, TensorView& view) {
   if (!is_cuda && tensor.device_type != dlpack::kDeviceCpu) return false;
   if (!tensor.data || !find_dtype(tensor, view) || (tensor.dim > 0 && !tensor.strides))
     return false;
+  // The exchange passes off torch's narrower integers as bytes.
+  if (tensor.bits == 8 && !find_dtype(object, view)) return false;
   view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   view.device = is_cuda ? tensor.device_index : kCpu;
   view.dim = tensor.dim;

@@ -61,10 +61,10 @@ class TensorFields {
   }
 
   static TensorFields search(pybind11::handle torch, pybind11::handle get_storage, int offset,
-                             int bytes) {
+                             int count) {
     using namespace pybind11::literals;
     const pybind11::object tensor =
-        torch.attr("empty")(bytes, "dtype"_a = torch.attr("uint8"), "device"_a = "cpu")
+        torch.attr("empty")(count, "dtype"_a = torch.attr("complex64"), "device"_a = "cpu")
             .attr("narrow")(0, offset, 1);
     const auto impl = tensor.attr("_cdata").cast<uintptr_t>();
     const auto storage = get_storage(tensor).attr("_cdata").cast<uintptr_t>();
@@ -79,7 +79,7 @@ class TensorFields {
     fields.places_[kImpl] = place_of(impl, reinterpret_cast<uintptr_t>(tensor.ptr()));
     fields.places_[kStorage] = place_of(storage, impl);
     fields.places_[kOffset] = place_of(offset, impl);
-    fields.places_[kBytes] = place_of(bytes, storage);
+    fields.places_[kBytes] = place_of(count * 2 * sizeof(float), storage);
     fields.places_[kKeys] = first_place(
         [&](int place) { return follows("_set_neg", place) && follows("_set_conj", place); });
     return fields;
