@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._distributed import inner
 from .._engine import Group, name_of, refused
+from .memory import lacks_memory, span_of
 
 
 class _Extent(NamedTuple):
@@ -25,45 +26,52 @@ def refuse_shared_memory(groups: Sequence[Group], stateful: Container[Tensor]) -
     """Among the parameters that are updated now or have been, whatever their strides."""
     everyone = enumerate(param for group in groups for param in group["params"])
     dense = [(i, inner(p)) for i, p in everyone if p.grad is not None or p in stateful]
-    open_extents: list[_Extent] = []
-    for extent in sorted(_extent(i, tensor) for i, tensor in dense if _has_memory(tensor)):
-        open_extents = [
-            other
-            for other in open_extents
-            if other.device == extent.device and other.end > extent.start
-        ]
-        for other in open_extents:
-            if _overlap(other, extent):
-                cause = f"it shares memory with {name_of(groups, other.place)}"
-                raise refused(groups, extent.place, f"{cause}; tied weights must be one Parameter")
-        open_extents.append(extent)
+    extents = sorted(_extent(i, tensor) for i, tensor in dense if _has_memory(tensor))
+    for cluster in _clusters(extents):
+        if second := _first_to_collide(cluster):
+            first = next(each for each in cluster if _first_to_collide([each, second]))
+            cause = f"it shares memory with {name_of(groups, first.place)}"
+            raise refused(groups, second.place, f"{cause}; tied weights must be one Parameter")
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    return tensor.numel() > 0 and tensor.layout == torch.strided and tensor.data_ptr() != 0
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
+    return is_dense and tensor.data_ptr() != 0 and not lacks_memory(tensor)
 
 
 def _extent(place: int, tensor: Tensor) -> _Extent:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     start = tensor.data_ptr()
-    end = start + (last + 1) * tensor.element_size()
-    return _Extent(tensor.get_device(), start, end, place, tensor)
+    return _Extent(tensor.get_device(), start, start + span_of(tensor), place, tensor)
 
 
-def _overlap(first: _Extent, second: _Extent) -> bool:
-    """Views with gaps can interleave, so this marks the one's memory and looks at the other's."""
-    if first.end - first.start == first.tensor.numel() * first.tensor.element_size():
-        return True
-    sizes = first.tensor.element_size(), second.tensor.element_size()
-    unit = math.gcd(*sizes, second.start - first.start)
-    length = (max(first.end, second.end) - first.start) // unit
-    marks = torch.zeros(length, dtype=torch.bool, device="cpu")
+def _clusters(extents: list[_Extent]) -> Iterator[list[_Extent]]:
+    """Runs of sorted extents in which each starts inside an earlier one."""
+    cluster: list[_Extent] = []
+    reach = (-math.inf, 0)
+    for extent in extents:
+        if cluster and (extent.device, extent.start) >= reach:
+            yield cluster
+            cluster = []
+        cluster.append(extent)
+        reach = max(reach, (extent.device, extent.end))
+    yield cluster
 
-    def marks_of(extent: _Extent) -> Tensor:
-        units = extent.tensor.element_size() // unit
-        strides = [stride * units for stride in extent.tensor.stride()]
-        offset = (extent.start - first.start) // unit
-        return marks.as_strided((*extent.tensor.shape, units), (*strides, 1), offset)
 
-    marks_of(first).fill_(True)
-    return bool(marks_of(second).any())
+def _first_to_collide(cluster: list[_Extent]) -> _Extent | None:
+    """Views with gaps can interleave, so each in turn marks its memory on a map of the cluster."""
+    if len(cluster) < 2:
+        return None
+    start = cluster[0].start
+    sizes = [extent.tensor.element_size() for extent in cluster]
+    unit = math.gcd(*sizes, *(extent.start - start for extent in cluster))
+    length = (max(extent.end for extent in cluster) - start) // unit
+    taken = torch.zeros(length, dtype=torch.bool, device="cpu")
+    for extent, size in zip(cluster, sizes):
+        units = size // unit
+        shape = (*extent.tensor.shape, units)
+        strides = (*(stride * units for stride in extent.tensor.stride()), 1)
+        marks = taken.as_strided(shape, strides, (extent.start - start) // unit)
+        if marks.any():
+            return extent
+        marks.fill_(True)
+    return None

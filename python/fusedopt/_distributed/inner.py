@@ -9,9 +9,6 @@ from torch import Tensor
 
 from .dtensor import is_dtensor, local
 
-# Inner tensors that a wrapper derives from its value, here torchao's. Any other may be part of it.
-_DERIVED = ("_precomputed_scale",)
-
 
 @cache
 def is_wrapper_class(kind: type) -> bool:
@@ -27,9 +24,14 @@ def inner(value: Any) -> Tensor:
     tensor = local(value)
     if type(tensor) is Tensor or not hasattr(tensor, "__tensor_flatten__"):
         return tensor
-    names = [name for name in tensor.__tensor_flatten__()[0] if name not in _DERIVED]
+    # torchao's also lists a scale that it derives from the weight, and waits for the GPU to do so.
+    is_float8_weight = hasattr(tensor, "_precomputed_scale")
+    names = ["_tensor"] if is_float8_weight else tensor.__tensor_flatten__()[0]
     if len(names) != 1:
         return tensor
     held = getattr(tensor, names[0])
-    alike = (held.shape, held.dtype, held.device) == (tensor.shape, tensor.dtype, tensor.device)
-    return inner(held) if alike else tensor
+    return inner(held) if isinstance(held, Tensor) and _form(held) == _form(tensor) else tensor
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
