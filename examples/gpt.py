@@ -19,6 +19,7 @@ class Size:
 
 SIZES = {
     "gpt2": Size(layers=12, width=768, heads=12, context=1024, vocabulary=50257),
+    "small": Size(layers=6, width=384, heads=6, context=256, vocabulary=256),
     "tiny": Size(layers=4, width=128, heads=4, context=64, vocabulary=256),
 }
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch.optim.optimizer import Optimizer
@@ -19,6 +20,11 @@ class Recipe:
     tolerance: float | None = None  # How far its loss may stray from the baseline's.
 
 
+def _with_8_bit_moments(**options: Any) -> Recipe:
+    optimizer = partial(fusedopt.AdamW, state_dtype="int8", **options)
+    return Recipe(optimizer, torch.bfloat16, tolerance=0.05)
+
+
 BASELINE = "torch"
 
 RECIPES = {
@@ -33,4 +39,7 @@ RECIPES = {
     "bf16-stochastic": Recipe(
         partial(fusedopt.AdamW, stochastic_rounding=True), torch.bfloat16, tolerance=0.05
     ),
+    "int8-master": _with_8_bit_moments(master_weights=True),
+    "int8-master24": _with_8_bit_moments(master_weights=True, master_bits=24),
+    "int8-stochastic": _with_8_bit_moments(stochastic_rounding=True),
 }

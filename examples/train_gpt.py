@@ -12,31 +12,41 @@ import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pydoc_data.topics import topics
-from statistics import median
+from statistics import mean, median
 
 import torch
 from gpt import GPT, SIZES, add_lora
 from recipes import BASELINE, RECIPES
+from seeds import Outcome, for_each_seed, print_summary
 from training import Run, batches
 
 # Losses are shown and compared as medians over this many stretches of the run. Rounding alone can
 # decide whether a loss spikes for a step or two.
 ROWS = 10
-LEARNING_RATES = {"gpt2": 2e-4, "tiny": 1e-3}
+LEARNING_RATES = {"gpt2": 2e-4, "small": 5e-4, "tiny": 1e-3}
 LORA_LEARNING_RATE = 1e-3
 GPT2_MEMORY_BYTES = 20e9
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
+    outcomes = for_each_seed(partial(compare, options), options.seeds, options.jobs)
+    if len(outcomes) > 1:
+        print_summary(options.seeds, outcomes, BASELINE)
+    return int(any(outcome.complaints for outcome in outcomes))
+
+
+def compare(options: argparse.Namespace, seed: int) -> Outcome:
+    """The seed decides the first weights and the order of the batches."""
     size, device = SIZES[options.model], torch.device(options.device)
     lr, max_grad_norm = LEARNING_RATES[options.model], None if options.no_clip else 1.0
 
     def read(text: str) -> Iterator[torch.Tensor]:
-        return batches(text, options.batch_size, size.context + 1, device)
+        return batches(text, options.batch_size, size.context + 1, device, seed)
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with device:
         model = GPT(size)
     data = read("\n".join(topics.values()))
@@ -66,7 +76,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if (complaint := judge(run, runs[BASELINE], first_batch))
     ]
     print("", *complaints or ["All losses are as they should be."], sep="\n")
-    return int(bool(complaints))
+    last = stretches(options.steps)[-1].start
+    return Outcome({name: mean(run.losses[last:]) for name, run in runs.items()}, complaints)
 
 
 def describe(options: argparse.Namespace, baseline: Run) -> None:
@@ -132,11 +143,17 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--no-clip", action="store_true", help="leave gradients unclipped")
     parser.add_argument("--steps", type=int, default=200, help="default: %(default)s")
     parser.add_argument("--batch-size", type=int, default=8, help="default: %(default)s")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=[0], help="compare once for each (default: 0)"
+    )
+    parser.add_argument("--jobs", type=int, default=1, help="seeds to run at once (default: 1)")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if has_gpu else "cpu")
 
     options = parser.parse_args(arguments)
     if options.steps < ROWS or options.batch_size < 1:
         parser.error(f"--steps must be at least {ROWS}, and --batch-size at least 1")
+    if options.jobs < 1 or len(set(options.seeds)) < len(options.seeds):
+        parser.error("--jobs must be at least 1, and --seeds must all differ")
     if options.device == "cuda" and not has_gpu:
         parser.error("torch sees no GPU; python -m fusedopt.info says why")
     if options.model is None:

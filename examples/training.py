@@ -12,11 +12,13 @@ from recipes import Recipe
 from torch import Tensor
 
 
-def batches(text: str, size: int, length: int, device: torch.device) -> Iterator[Tensor]:
+def batches(
+    text: str, size: int, length: int, device: torch.device, seed: int = 0
+) -> Iterator[Tensor]:
     """Yields random excerpts of the text without end. A token is a byte."""
     tokens = torch.tensor(list(text.encode()), device=device)
     excerpts = tokens.unfold(0, length, 1)
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     while True:
         yield excerpts[torch.randint(len(excerpts), (size,), generator=generator).to(device)]
 

@@ -28,7 +28,21 @@ def test_every_recipe_trains(demo, capsys, device):
     last_losses = next(row for row in capsys.readouterr().out.splitlines() if "19-20" in row)
     theirs, ours, *others = map(float, last_losses.split()[3:])
     assert ours == pytest.approx(theirs, rel=0.01)
-    assert len(others) == 4
+    assert len(others) == 7
+
+
+def test_seeds_are_summarized_and_give_the_same_in_parallel(demo, capsys):
+    def summary(jobs):
+        seeds = ["--steps", "10", "--seeds", "3", "4", "--jobs", jobs]
+        assert demo.main([*SHORT, "--device", "cpu", *seeds]) == 0
+        *_, theirs, ours = capsys.readouterr().out.splitlines()
+        assert ours.split()[0] == "adamw"
+        return [float(cell) for cell in theirs.split()[1:4]]
+
+    first, second, mean = summary("1")
+    assert first != second
+    assert mean == pytest.approx((first + second) / 2, abs=1e-4)
+    assert summary("2") == pytest.approx([first, second, mean], abs=2e-4)
 
 
 def test_lora_trains_the_adapters_alone(demo, capsys):

@@ -12,7 +12,6 @@ def example(monkeypatch, tmp_path):
     """Imports one of examples/, or skips the test if its framework is not installed."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
     def load(name, needs):
         pytest.importorskip(needs, reason="needs the packages in requirements/frameworks.txt")

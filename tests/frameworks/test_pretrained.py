@@ -1,0 +1,65 @@
+"""Fine-tunes small pretrained models, which are downloaded from the Hugging Face hub."""
+
+import copy
+
+import pytest
+import torch
+
+import fusedopt
+
+transformers = pytest.importorskip(
+    "transformers", reason="needs the packages in requirements/frameworks.txt"
+)
+
+PAIRS = {
+    "The wheel is already built.": "La roue est toute faite.",
+    "Nothing was changed.": "Tout est resté en l'état.",
+}
+RECIPES = [
+    {"master_weights": True},
+    {"master_weights": True, "master_bits": 24},
+    {"stochastic_rounding": True},
+]
+
+
+@pytest.fixture(scope="module")
+def finetune_t5():
+    name = "google-t5/t5-small"
+    pretrained = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dropout_rate=0.0)
+    batch = transformers.AutoTokenizer.from_pretrained(name)(
+        [f"translate English to French: {english}" for english in PAIRS],
+        text_target=list(PAIRS.values()),
+        padding=True,
+        return_tensors="pt",
+    )
+    batch["labels"][batch["labels"] == pretrained.config.pad_token_id] = -100
+
+    def finetune(dtype, **options):
+        """The model computes in float32, as a CPU may have no bf16, so only the storage differs."""
+        model = copy.deepcopy(pretrained).bfloat16().float()
+        weights = [param.detach().to(dtype) for param in model.parameters()]
+        optimizer = fusedopt.AdamW(weights, lr=1e-3, **options)
+        losses = []
+        for _ in range(6):
+            loss = model(**batch).loss
+            for weight, grad in zip(weights, torch.autograd.grad(loss, [*model.parameters()])):
+                weight.grad = grad.to(dtype)
+            optimizer.step()
+            for param, weight in zip(model.parameters(), weights):
+                param.detach().copy_(weight)
+            losses.append(loss.item())
+        print(options, *(f"{loss:.4f}" for loss in losses))
+        return losses
+
+    return finetune
+
+
+def test_t5_learns_with_8_bit_moments_as_in_float32(finetune_t5):
+    exact = finetune_t5(torch.float32)
+    fall = exact[0] - exact[-1]
+    assert fall > 0.7 * exact[0]
+    assert finetune_t5(torch.float32, state_dtype="int8") == pytest.approx(exact, abs=0.01 * fall)
+    # These also round the weights that the model sees, which hides the first small updates.
+    for options in RECIPES:
+        losses = finetune_t5(torch.bfloat16, state_dtype="int8", **options)
+        assert losses[-1] == pytest.approx(exact[-1], abs=0.05 * fall), options
