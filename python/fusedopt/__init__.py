@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ._lamb import LAMB
     from ._lion import Lion
     from ._loader import BackendError
+    from ._trainer import for_trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Lion",
     "apex",
     "deepspeed",
+    "for_trainer",
 ]
 
 _HOMES = {
@@ -32,6 +34,7 @@ _HOMES = {
     "LAMB": "_lamb",
     "Lion": "_lion",
     "BackendError": "_loader",
+    "for_trainer": "_trainer",
 }
 
 

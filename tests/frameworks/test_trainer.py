@@ -5,6 +5,8 @@ import torch
 
 import fusedopt
 
+SETTINGS = {"adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-3, "weight_decay": 0.5}
+
 
 @pytest.fixture
 def make_trainer(example):
@@ -20,13 +22,15 @@ def losses(trainer, **options):
     return [line["loss"] for line in trainer.state.log_history if "loss" in line]
 
 
-def test_trains_as_with_torchs_adamw(make_trainer, switch_to_torch):
-    trainer = make_trainer(steps=10)
+def test_trains_as_with_the_trainers_own_adamw(make_trainer):
+    trainer = make_trainer(steps=10, **SETTINGS)
     ours = losses(trainer)
     assert type(trainer.optimizer.optimizer) is fusedopt.AdamW
-    assert ours[-1] < 0.8 * ours[0]
-    switch_to_torch()
-    assert ours == pytest.approx(losses(make_trainer(steps=10)), rel=1e-4)
+    assert ours[-1] < 0.9 * ours[0]
+    theirs = make_trainer(steps=10, optim="adamw_torch", **SETTINGS)
+    theirs.optimizer_cls_and_kwargs = None
+    assert ours == pytest.approx(losses(theirs), rel=1e-4)
+    assert type(theirs.optimizer.optimizer) is torch.optim.AdamW
 
 
 def test_resumes_bf16_weights_with_their_master_bits(make_trainer):
@@ -42,3 +46,25 @@ def test_resumes_bf16_weights_with_their_master_bits(make_trainer):
     ours, theirs = (each.optimizer.optimizer.master_params() for each in (second, first))
     assert any(not torch.equal(weight, weight.bfloat16().float()) for weight in ours)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["Adam", "LAMB", "Lion", "Adagrad"])
+def test_every_rule_trains_with_the_trainers_groups(make_trainer, name):
+    trainer = make_trainer(steps=3, weight_decay=1e-3)
+    trainer.optimizer_cls_and_kwargs = fusedopt.for_trainer(trainer.args, name)
+    first, *_, last = losses(trainer)
+    assert last < first
+    optimizer = trainer.optimizer.optimizer
+    assert type(optimizer) is getattr(fusedopt, name)
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [1e-3, 0]
+    assert {group["initial_lr"] for group in optimizer.param_groups} == {3e-3}
+
+
+def test_a_group_may_be_empty_as_with_adapters(make_trainer):
+    trainer = make_trainer(steps=3, optim_args="state_dtype=int8", gradient_accumulation_steps=2)
+    for param in trainer.model.parameters():
+        param.requires_grad_(param.dim() > 1)
+    first, *_, last = losses(trainer)
+    assert last < first
+    assert trainer.optimizer.param_groups[1]["params"] == []
+    assert all("exp_avg_codes" in entry for entry in trainer.optimizer.state.values())

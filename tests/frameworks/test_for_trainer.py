@@ -1,0 +1,94 @@
+"""What `for_trainer` makes of real TrainingArguments. test_trainer.py trains with the result."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fusedopt
+
+transformers = pytest.importorskip(
+    "transformers", reason="needs the packages in requirements/frameworks.txt"
+)
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    def make(**fields):
+        made = transformers.TrainingArguments(tmp_path, report_to=[])
+        vars(made).update(fields)  # Its constructor wants hardware and packages for some.
+        return made
+
+    yield make
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_each_rule_takes_the_settings_that_it_has(arguments):
+    args = arguments(learning_rate=0.1, adam_beta1=0.5, adam_epsilon=1e-3, weight_decay=0.2)
+    common = {"lr": 0.1, "weight_decay": 0.2, "max_grad_norm": None}
+    betas, eps = {"betas": (0.5, 0.999)}, {"eps": 1e-3}
+    assert fusedopt.for_trainer(args, "lamb") == (fusedopt.LAMB, common | betas | eps)
+    with pytest.warns(UserWarning, match="Lion has no eps, so adam_epsilon has no effect"):
+        assert fusedopt.for_trainer(args, "Lion") == (fusedopt.Lion, common | betas)
+    with pytest.warns(UserWarning, match="Adagrad has no betas, so adam_beta1 has no effect"):
+        assert fusedopt.for_trainer(args, "Adagrad") == (fusedopt.Adagrad, common | eps)
+
+
+@pytest.mark.filterwarnings("error::UserWarning:.*test_for_trainer")
+def test_options_come_before_the_trainers_settings(arguments):
+    _, options = fusedopt.for_trainer(arguments(), "Lion", betas=(0.9, 0.99))
+    assert options["betas"] == (0.9, 0.99)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "state_dtype=int8,master_weights=True,betas=(0.9,0.95),eps=1e-6,amp_scaling=None",
+        " state_dtype = torch.int8, master_weights=true, betas=[0.9, 0.95],\neps=.000001, ",
+        "eps=1E-6,betas=(.9, .95),state_dtype='int8',master_weights=yes,amp_scaling=none",
+    ],
+)
+def test_optim_args_as_people_type_them(arguments, text):
+    clean = {"state_dtype": "int8", "master_weights": True, "betas": (0.9, 0.95), "eps": 1e-6}
+    _, expected = fusedopt.for_trainer(arguments(), "AdamW", amp_scaling=None, **clean)
+    _, options = fusedopt.for_trainer(arguments(optim_args=text), "AdamW")
+    assert {"amp_scaling": None, **options} == expected
+
+
+def test_an_option_may_be_given_twice_alike(arguments):
+    args = arguments(optim_args="state_dtype=int8")
+    _, options = fusedopt.for_trainer(args, "AdamW", state_dtype=torch.int8)
+    assert options["state_dtype"] == torch.int8
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("betas=0.9,0.95", {}, "'0.95' where name=value belongs; a pair needs brackets"),
+        ("eps=", {}, "where name=value belongs"),
+        ("eps=1,eps=2", {}, "gives eps twice"),
+        ("master_weights=flase", {}, "master_weights must be True or False, not 'flase'"),
+        ("state_type=int8", {}, "AdamW has no option 'state_type'; it has .*state_dtype"),
+        ("seed=1", {"seed": 2}, "seed is 2 in for_trainer and 1 in optim_args"),
+        (None, {"weight_decay": 0.1}, r"set TrainingArguments\(weight_decay=0.1\)"),
+        (None, {"name": "SGD"}, "one of .*Adagrad.*, not 'SGD'"),
+    ],
+)
+def test_bad_options_are_refused_at_once(arguments, text, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fusedopt.for_trainer(arguments(optim_args=text), **options)
+
+
+def test_the_arguments_come_first():
+    with pytest.raises(TypeError, match="TrainingArguments first, not str"):
+        fusedopt.for_trainer("AdamW")
+
+
+def test_the_name_imports_neither_torch_nor_transformers():
+    script = "import sys; from fusedopt import for_trainer; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "fusedopt._trainer" in modules
+    assert not {"torch", "transformers"} & set(modules)
