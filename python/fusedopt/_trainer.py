@@ -47,6 +47,11 @@ def for_trainer(
             "the Trainer gives each group its weight decay, so this one would be ignored; "
             f"set TrainingArguments(weight_decay={chosen['weight_decay']!r})"
         )
+    if "optimizer" in (_deepspeed_config(training_args) or ()):
+        raise ValueError(
+            'the DeepSpeed config has an "optimizer" block, which the Trainer would use in place '
+            f"of {kind.__name__}; remove the block, or keep it and use fusedopt.deepspeed.enable()"
+        )
     if chosen.get("step_in_backward"):
         _check_step_in_backward(training_args)
     return kind, {**_taken_from(training_args, keywords, kind.__name__), **chosen}
@@ -127,6 +132,12 @@ def _check_keywords(
             raise ValueError(f"{keyword} must be True or False, not {value!r}")
 
 
+def _deepspeed_config(training_args: Any) -> Mapping[str, Any] | None:
+    """Whether it came through TrainingArguments or through `accelerate launch`."""
+    plugin = getattr(training_args, "deepspeed_plugin", None)
+    return None if plugin is None else dict(plugin.deepspeed_config)
+
+
 def _check_step_in_backward(training_args: Any) -> None:
     conflicts = [
         (
@@ -142,8 +153,8 @@ def _check_step_in_backward(training_args: Any) -> None:
             "bf16=True in place of fp16=True, since a loss scaler checks all gradients first",
         ),
         (
-            training_args.deepspeed,
-            "deepspeed=None, since DeepSpeed takes the gradients and steps copies of the weights",
+            _deepspeed_config(training_args) is not None,
+            "deepspeed=None, since DeepSpeed takes the gradients and steps its own weights",
         ),
     ]
     if remedies := [remedy for conflict, remedy in conflicts if conflict]:

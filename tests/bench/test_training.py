@@ -25,7 +25,7 @@ def one_thread():
 
 
 def test_recipes_are_measured_beside_the_bare_step(device, tmp_path, capfd):
-    names = ["master", "int8-master24"]
+    names = ["master", "int8-master24+backward+host"]
     small = ["--models", "tiny", "--batches", "1x8", "2X8", "--steps", "1", "--device", device]
     chosen = ["--recipes", *names, "--peers", "torch-fused"]
     assert training.main([*small, *chosen, "--output", str(tmp_path / "report.json")]) == 0

@@ -1,4 +1,5 @@
 import importlib
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,9 @@ def example(monkeypatch, tmp_path):
     torch.set_num_threads(1)  # The models are too small for more.
     yield load
     torch.set_num_threads(threads)
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
 
 
 @pytest.fixture

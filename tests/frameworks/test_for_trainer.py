@@ -82,6 +82,36 @@ def test_bad_options_are_refused_at_once(arguments, text, options, message):
         fusedopt.for_trainer(arguments(optim_args=text), **options)
 
 
+@pytest.mark.parametrize(
+    ("fields", "remedy"),
+    [
+        ({"max_grad_norm": 1.0}, "max_grad_norm=0"),
+        ({"gradient_accumulation_steps": 2}, "gradient_accumulation_steps=1"),
+        ({"fp16": True}, "bf16=True in place of fp16=True"),
+    ],
+)
+def test_step_in_backward_names_the_setting_to_change(arguments, fields, remedy):
+    args = arguments(**{"max_grad_norm": 0, **fields})
+    fusedopt.for_trainer(args, state_device="cpu")
+    args.optim_args = "step_in_backward=true"
+    with pytest.raises(ValueError, match=f"TrainingArguments needs {remedy}, since [^;]*$"):
+        fusedopt.for_trainer(args)
+
+
+def test_deepspeed_may_not_set_the_optimizer_aside(arguments):
+    from accelerate.utils import DeepSpeedPlugin
+
+    def with_config(**config):
+        plugin = DeepSpeedPlugin(hf_ds_config={"zero_optimization": {"stage": 2}, **config})
+        return arguments(deepspeed_plugin=plugin, max_grad_norm=0)
+
+    assert fusedopt.for_trainer(with_config())[0] is fusedopt.AdamW
+    with pytest.raises(ValueError, match="deepspeed=None"):
+        fusedopt.for_trainer(with_config(), step_in_backward=True)
+    with pytest.raises(ValueError, match='has an "optimizer" block'):
+        fusedopt.for_trainer(with_config(optimizer={"type": "AdamW"}))
+
+
 def test_the_arguments_come_first():
     with pytest.raises(TypeError, match="TrainingArguments first, not str"):
         fusedopt.for_trainer("AdamW")

@@ -1,6 +1,8 @@
 """Fine-tunes small pretrained models, which are downloaded from the Hugging Face hub."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,3 +65,20 @@ def test_t5_learns_with_8_bit_moments_as_in_float32(finetune_t5):
     for options in RECIPES:
         losses = finetune_t5(torch.bfloat16, state_dtype="int8", **options)
         assert losses[-1] == pytest.approx(exact[-1], abs=0.05 * fall), options
+
+
+def test_the_example_finetunes_a_model_by_name(example, capsys):
+    finetune = example("finetune", needs="transformers")
+    Path("text.txt").write_text("A wheel is built once, and installed often. " * 20, "utf-8-sig")
+    small = ["--steps", "2", "--length", "8", "--batch-size", "1", "--lr", "2e-4"]
+    arguments = ["distilbert/distilgpt2", "--text", "text.txt", "--output", "tuned", *small]
+    finetune.main([*arguments, "--state-on-host"])
+    printed = capsys.readouterr()
+    before, after = map(float, re.search(r"went from (\S+) to (\S+)", printed.out).groups())
+    assert after < 0.9 * before
+    assert "2/2" in printed.err  # The progress bar.
+    assert Path("tuned/model.safetensors").exists()
+
+    with pytest.raises(SystemExit):
+        finetune.main(arguments)
+    assert "tuned is not empty" in capsys.readouterr().err

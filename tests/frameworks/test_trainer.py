@@ -10,11 +10,7 @@ SETTINGS = {"adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-3, "weight_
 
 @pytest.fixture
 def make_trainer(example):
-    make_trainer = example("with_trainer", needs="transformers").make_trainer
-    yield make_trainer
-    from accelerate.state import AcceleratorState
-
-    AcceleratorState._reset_state(reset_partial_state=True)
+    return example("with_trainer", needs="transformers").make_trainer
 
 
 def losses(trainer, **options):
@@ -68,3 +64,21 @@ def test_a_group_may_be_empty_as_with_adapters(make_trainer):
     assert last < first
     assert trainer.optimizer.param_groups[1]["params"] == []
     assert all("exp_avg_codes" in entry for entry in trainer.optimizer.state.values())
+
+
+def test_the_leanest_recipe_trains_and_resumes_as_the_plain_step(make_trainer):
+    def train(folder, optim_args, **options):
+        state = "state_dtype=int8, master_weights=true, master_bits=24, "
+        trainer = make_trainer(folder, steps=4, max_grad_norm=0, optim_args=state + optim_args)
+        trainer.model.bfloat16()
+        trainer.train(**options)
+        norms = [line["grad_norm"] for line in trainer.state.log_history if "grad_norm" in line]
+        return list(trainer.model.parameters()), norms
+
+    lean = "step_in_backward=true, state_device=cpu"
+    expected, _ = train("plain", "")
+    weights, norms = train("lean", lean)
+    assert set(norms) == {0}  # No gradient outlives the backward pass.
+    torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+    resumed, _ = train("resumed", lean, resume_from_checkpoint="lean/checkpoint-2")
+    torch.testing.assert_close(resumed, expected, rtol=0, atol=0)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..._host import available_bytes
 from ..command import describe_error
 from ..device import Device
 from ..moments import state_bytes
@@ -66,17 +67,16 @@ class Bench:
         return results
 
     def _obstacle(self, parameters: int, recipe: Recipe) -> str | None:
-        host = Device(torch.device("cpu"))
         if self.device.torch.type == "cuda":
             room = min(self.device.free_bytes(), self.gpu_cap_bytes)
             needs = [
                 ("GPU", recipe.gpu_bytes, room),
-                ("host", recipe.host_bytes, host.free_bytes()),
+                ("host", recipe.host_bytes, available_bytes()),
             ]
         elif recipe.needs_gpu:
             return "it needs a GPU"
         else:
-            needs = [("host", recipe.gpu_bytes + recipe.host_bytes, host.free_bytes())]
+            needs = [("host", recipe.gpu_bytes + recipe.host_bytes, available_bytes())]
         for place, each, free in needs:
             if (needed := each * parameters) > free:
                 return f"needs {needed / 1e9:.1f} GB of {place} memory, and has {free / 1e9:.1f}"
