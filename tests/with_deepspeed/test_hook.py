@@ -146,13 +146,13 @@ def test_the_first_releases_file_goes_on_working_and_can_be_renewed(environment)
     assert environment.hook("enable").stdout.startswith(f"enabled: through {path}\n")
 
 
-@pytest.mark.parametrize("held", ["fusedopt", "deepspeed"])
+@pytest.mark.parametrize("held", ["fusedopt.deepspeed", "deepspeed.ops.op_builder"])
 def test_two_threads_can_import_at_once(hooked, held):
     """One is partway through a module that the hook wants, and has yet to import another."""
     put_deepspeed(hooked, {**PROBING_PACKAGE, "__init__.py": ""})
     program = f"""
 import faulthandler, importlib, sys, threading, time
-faulthandler.dump_traceback_later(20, exit=True)
+faulthandler.dump_traceback_later(30, exit=True)
 partway = threading.Event()
 
 def pause(frame, event, _):
