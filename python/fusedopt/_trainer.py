@@ -61,7 +61,9 @@ def _class_named(name: str) -> type[Optimizer]:
     from ._base import FusedOptimizer
 
     classes = (getattr(fusedopt, each) for each in fusedopt.__all__ if each[0].isupper())
-    optimizers = {each.__name__: each for each in classes if issubclass(each, FusedOptimizer)}
+    optimizers: dict[str, type[Optimizer]] = {
+        each.__name__: each for each in classes if issubclass(each, FusedOptimizer)
+    }
     for spelling, kind in optimizers.items():
         if isinstance(name, str) and spelling.lower() == name.strip().lower():
             return kind

@@ -124,3 +124,25 @@ def test_chart_is_not_written_from_bad_input(saved_report, tmp_path):
     saved_report.write_text("[]")
     assert "is not a report" in plot(saved_report, chart).stderr
     assert not chart.exists()
+
+
+def test_chart_of_whole_steps_takes_each_runs_own_bare_step(saved_report, tmp_path):
+    def write(name, bare_ms):
+        same = {"model": "tiny", "batch": "1x8", "status": "ok", "host_bytes": None}
+        results = [
+            {**same, "recipe": "bare", "package": "torch", "ms": bare_ms, "gpu_bytes": 2e9},
+            {**same, "recipe": "master", "package": "fusedopt", "ms": 12, "gpu_bytes": 14e9},
+        ]
+        report = {**json.loads(saved_report.read_text()), "models": {}, "gpu_cap_bytes": None}
+        (tmp_path / name).write_text(json.dumps({**report, "results": results}))
+        return tmp_path / name
+
+    chart = tmp_path / "chart.svg"
+    assert "no whole steps" in plot(write("first", 10), chart, "--batch", "2x8").stderr
+    assert plot(write("first", 10), chart, "--also", write("second", 4)).returncode == 0
+    svg = ElementTree.parse(chart).getroot()
+    assert {"1.20x", "3.00x", "14.0 GB"} <= {text.text for text in svg.findall("{*}text")}
+    memory, time, more_memory, more_time = (
+        float(r.get("width")) for r in svg.findall("{*}rect")[-4:]
+    )
+    assert (more_memory / memory, more_time / time) == pytest.approx((7, 3), rel=0.01)
