@@ -24,6 +24,7 @@ def _engine_starts():
 
 
 def assert_trained(results):
+    assert results
     for name, result in results.items():
         if name.startswith("adamw"):
             assert result["losses"] == pytest.approx(result["losses with torch"], rel=1e-4)
@@ -69,7 +70,8 @@ import deepspeed, runpy
 deepspeed.get_accelerator()._communication_backend_name = "gloo"
 runpy.run_path({str(PROGRAMS / "train_mlp.py")!r})
 """
-    hooked.run("-c", program, **ON_THE_CPU, **single_rank())
+    # The gloo of their time lacks a collective that ZeRO-3 uses.
+    hooked.run("-c", program, SETUPS="(?!.*zero3)", **ON_THE_CPU, **single_rank())
     assert_trained(json.loads((hooked.folder / "rank0.json").read_text()))
 
 
@@ -116,7 +118,9 @@ optimizer.step()
 optimizer.step()
 runpy.run_path({str(PROGRAMS / "train_mlp.py")!r})
 """
-    output = environment.run("-c", program, **ON_THE_CPU, **single_rank()).stdout
+    output = environment.run(
+        "-c", program, SETUPS="adamw-zero2", **ON_THE_CPU, **single_rank()
+    ).stdout
     assert re.search(CANNOT_BUILD, output)
     assert output.count(ANNOUNCEMENT) == 1
     assert output.count("stepped\n") == 2

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 from pathlib import Path
 
 import deepspeed
@@ -55,7 +56,8 @@ def train(optimizer, zero):
     return result
 
 
-results = {name: train(*setup) for name, setup in SETUPS.items()}
+wanted = os.environ.get("SETUPS", "")  # A pattern for their names.
+results = {name: train(*setup) for name, setup in SETUPS.items() if re.match(wanted, name)}
 Path(f"rank{rank}.json").write_text(json.dumps(results))
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
