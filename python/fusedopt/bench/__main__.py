@@ -22,8 +22,7 @@ from dataclasses import replace
 
 import torch
 
-from .._loader import BackendError
-from .command import Parser, Report, publish, stdout_to_stderr
+from .command import Parser, Report, conduct
 from .contenders import FUSEDOPT, PEERS, Contender
 from .device import open_device
 from .measurement import Case, measure
@@ -43,15 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(arguments)
     if options.threads:
         torch.set_num_threads(options.threads)
-    try:
-        with stdout_to_stderr():
-            report = _run(options)
-    except BackendError as error:
-        print(error, file=sys.stderr)
-        return 1
-    publish(report, format_report(report), options)
-    ours = (result for result in report["results"] if result["optimizer"] == FUSEDOPT.name)
-    return int(any(result["status"] == "failed" for result in ours))
+    return conduct(_run, format_report, options)
 
 
 def _run(options: argparse.Namespace) -> Report:

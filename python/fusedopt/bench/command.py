@@ -9,11 +9,13 @@ import json
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from .._loader import BackendError
 
 Report = dict[str, Any]
 
@@ -60,9 +62,23 @@ def save(report: Report, options: argparse.Namespace) -> None:
         options.output.write_text(json.dumps(report, indent=1) + "\n")
 
 
-def publish(report: Report, table: str, options: argparse.Namespace) -> None:
-    print(json.dumps(report, indent=1) if options.json else table, flush=True)
+def conduct(
+    run: Callable[[argparse.Namespace], Report],
+    format_report: Callable[[Report], str],
+    options: argparse.Namespace,
+    package_field: str = "optimizer",
+) -> int:
+    """Prints and saves a run's report. Returns the exit status, which no peer's failure affects."""
+    try:
+        with _stdout_to_stderr():
+            report = run(options)
+    except BackendError as error:
+        print(error, file=sys.stderr)
+        return 1
+    print(json.dumps(report, indent=1) if options.json else format_report(report), flush=True)
     save(report, options)
+    ours = (result for result in report["results"] if result[package_field] == "fusedopt")
+    return int(any(result["status"] == "failed" for result in ours))
 
 
 def describe_error(error: Exception) -> str:
@@ -71,7 +87,7 @@ def describe_error(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def stdout_to_stderr() -> Iterator[None]:
+def _stdout_to_stderr() -> Iterator[None]:
     """Keeps what peers and their compilers print out of the report."""
     sys.stdout.flush()
     saved = os.dup(1)

@@ -12,6 +12,7 @@ N(0, 0.1^2) per element), and each stream multiplies it:
 
 from __future__ import annotations
 
+import argparse
 import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
@@ -21,9 +22,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._loader import BackendError
 from .._text import format_table
-from .command import Parser, Report, describe_error, publish, stdout_to_stderr
+from .command import Parser, Report, conduct, describe_error
 from .device import open_device
 from .report import describe_machine, format_device, format_software
 
@@ -129,18 +129,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if options.steps < 1:
         parser.error("--steps must be at least 1")
-    peers = {name: PEERS[name] for name in parser.chosen_peers(options.peers)}
-    formats = {"fusedopt": FUSEDOPT, **peers}
+    options.peers = parser.chosen_peers(options.peers)
+    return conduct(_run, format_report, options)
+
+
+def _run(options: argparse.Namespace) -> Report:
+    formats = {"fusedopt": FUSEDOPT, **{name: PEERS[name] for name in options.peers}}
     device = open_device(options.device).torch
-    try:
-        with stdout_to_stderr():
-            report = describe_machine(device, formats)
-            report.update(steps=options.steps, results=compare(formats, options.steps, device))
-    except BackendError as error:
-        print(error, file=sys.stderr)
-        return 1
-    publish(report, format_report(report), options)
-    return int(report["results"][0]["status"] != "ok")
+    run = describe_machine(device, formats)
+    return {**run, "steps": options.steps, "results": compare(formats, options.steps, device)}
 
 
 if __name__ == "__main__":

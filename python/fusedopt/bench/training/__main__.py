@@ -19,9 +19,8 @@ from importlib.util import find_spec
 import torch
 
 from ... import _compat
-from ..._loader import BackendError
 from ..._text import format_table
-from ..command import Parser, Report, publish, save, stdout_to_stderr
+from ..command import Parser, Report, conduct, save
 from ..device import open_device
 from ..report import describe_machine, format_device, format_software
 from .measurement import Bench, Result
@@ -30,16 +29,7 @@ from .recipes import BARE, PEERS, RECIPES
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parse(arguments)
-    try:
-        with stdout_to_stderr():
-            report = _run(options)
-    except BackendError as error:
-        print(error, file=sys.stderr)
-        return 1
-    publish(report, format_report(report), options)
-    ours = (result for result in report["results"] if result["package"] == "fusedopt")
-    return int(any(result["status"] == "failed" for result in ours))
+    return conduct(_run, format_report, _parse(arguments), package_field="package")
 
 
 def _run(options: argparse.Namespace) -> Report:
