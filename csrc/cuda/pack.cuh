@@ -75,14 +75,14 @@ FUSEDOPT_INLINE Bits widen(Raw raw) {
 
 template <class T>
 FUSEDOPT_INLINE Raw narrow(Bits bits) {
-  const auto halves = [](uint32_t low, uint32_t high) { return __byte_perm(low, high, 0x5410); };
   const auto bytes = [&](int i) { return __byte_perm(bits[i], bits[i + 1], 0x0040); };
   Raw raw{};
 #pragma unroll
   for (int i = 0; i < kLanes * int(sizeof(T)) / 4; ++i) {
     if constexpr (sizeof(T) == 4) raw.words[i] = bits[i];
-    if constexpr (sizeof(T) == 2) raw.words[i] = halves(bits[2 * i], bits[2 * i + 1]);
-    if constexpr (sizeof(T) == 1) raw.words[i] = halves(bytes(4 * i), bytes(4 * i + 2));
+    if constexpr (sizeof(T) == 2) raw.words[i] = (bits[2 * i] & 0xFFFF) | bits[2 * i + 1] << 16;
+    if constexpr (sizeof(T) == 1)
+      raw.words[i] = __byte_perm(bytes(4 * i), bytes(4 * i + 2), 0x5410);
   }
   return raw;
 }
@@ -156,6 +156,26 @@ FUSEDOPT_INLINE Pack<float> quick_divide(Pack<float> a, Pack<float> b) {
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b[i]));
     return a[i] * reciprocal;
   });
+}
+
+FUSEDOPT_INLINE Pack<float> quick_over_root(Pack<float> a, Pack<float> b) {
+  return Pack<float>::of([&](int i) {
+    float inverse_root;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse_root) : "f"(b[i]));
+    return a[i] * inverse_root;
+  });
+}
+
+FUSEDOPT_INLINE uint32_t largest_lane(Bits bits) {
+  uint32_t most = bits[0];
+#pragma unroll
+  for (int lane = 1; lane < kLanes; ++lane) most = max(most, bits[lane]);
+  return most;
+}
+
+// For the whole warp, since a branch that no thread can diverge on stays a branch.
+FUSEDOPT_INLINE bool may_exceed(Bits bits, uint32_t limit) {
+  return __builtin_expect(__any_sync(0xFFFFFFFF, largest_lane(bits) > limit), false);
 }
 
 FUSEDOPT_INLINE Pack<double> root(Pack<double> pack) {

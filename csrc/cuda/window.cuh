@@ -85,11 +85,15 @@ struct Window {
   // A block of 8-bit moments belongs to half a warp.
   FUSEDOPT_INLINE bool leads() const { return threadIdx.x % (kWarpSize / 2) == 0 && has(0); }
 
+  // Both blocks of a warp take one branch. Ragged windows are rare, and always take the general
+  // one.
+  FUSEDOPT_INLINE bool anywhere(bool is_so) const {
+    return !kWhole || __any_sync(kAllLanes, is_so);
+  }
+
   FUSEDOPT_INLINE uint32_t largest(Bits bits) const {
     static_assert(kRun == kLanes && kLanes * kWarpSize / 2 == kBlockElements);
-    uint32_t most = bits[0];
-#pragma unroll
-    for (int lane = 1; lane < kLanes; ++lane) most = max(most, bits[lane]);
+    uint32_t most = largest_lane(bits);
 #if __CUDA_ARCH__ >= 800
     const bool is_upper = threadIdx.x & kWarpSize / 2;
     const uint32_t lower = __reduce_max_sync(kAllLanes, is_upper ? 0 : most);

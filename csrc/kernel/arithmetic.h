@@ -32,6 +32,10 @@ FUSEDOPT_INLINE Pack<float> magnitude(Pack<float> a) {
 // These may lose the last bits, and take subnormal numbers for zero.
 FUSEDOPT_INLINE Pack<float> quick_root(Pack<float> a) { return root(a); }
 FUSEDOPT_INLINE Pack<float> quick_divide(Pack<float> a, Pack<float> b) { return a / b; }
+FUSEDOPT_INLINE Pack<float> quick_over_root(Pack<float> a, Pack<float> b) { return a / root(b); }
+
+// False only if no lane does. Looking across a SIMD register would cost more than it saves.
+FUSEDOPT_INLINE bool may_exceed(Bits, uint32_t /*limit*/) { return true; }
 #endif
 
 }  // namespace FUSEDOPT_TARGET

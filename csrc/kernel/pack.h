@@ -23,6 +23,7 @@
 // A pass is handed a Span: span[0] to span[kWindows - 1], the windows whose moments are stored
 // together. For 8-bit moments that is a block, or a thread's share of one, and it also has:
 //   largest(bits)           the maximum over the whole block
+//   anywhere(is_so)         true if that is so of this block; it may be true otherwise too
 //   leads()                 whether this share is the one that writes the block's header
 #pragma once
 

@@ -73,7 +73,9 @@ def test_offloaded_shards(mesh, device, name):
     policy = CPUOffloadPolicy(pin_memory=device == "cuda")
     model = sharded(Transformer().to(device), mesh, offload_policy=policy)
     optimizer = trained(model, name, device)
-    assert all(entry["exp_avg"].to_local().is_cpu for entry in optimizer.state.values())
+    assert all(
+        entry[optimizer._rule.moments[0]].to_local().is_cpu for entry in optimizer.state.values()
+    )
     # Not through the mesh, whose collectives cannot reach the CPU.
     shards = [weight.to_local() for weight in optimizer.master_params()]
     wholes = trained(Transformer().to(device), name, device).master_params()

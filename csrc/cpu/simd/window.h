@@ -71,6 +71,7 @@ struct Block {
   }
 
   FUSEDOPT_INLINE bool leads() const { return true; }
+  FUSEDOPT_INLINE bool anywhere(bool is_so) const { return !kWhole || is_so; }
 
   FUSEDOPT_INLINE uint32_t largest(Bits bits) const {
     uint32_t lanes[kLanes], most = 0;

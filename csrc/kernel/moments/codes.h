@@ -27,10 +27,12 @@ struct Grid {
 
   FUSEDOPT_INLINE uint32_t shift() const { return base_and_shift & 31; }
   FUSEDOPT_INLINE uint32_t base() const { return base_and_shift & ~31u; }
-  FUSEDOPT_INLINE uint32_t lowest() const { return larger(base() + (1 << shift()), kSmallest); }
+  // Spelt so that the compiler multiplies by it: a GPU has more room for that than for shifts.
+  FUSEDOPT_INLINE uint32_t step() const { return 0x80000000 >> (31 - shift()); }
+  FUSEDOPT_INLINE uint32_t lowest() const { return larger(base() + step(), kSmallest); }
 
   FUSEDOPT_INLINE Pack<float> value(Bits code) const {
-    return bit_cast<float>(code * Bits(1 << shift()) + Bits(base()));
+    return bit_cast<float>(code * Bits(step()) + Bits(base()));
   }
 
   // From the patterns of the smallest nonzero and the largest finite value.
@@ -60,33 +62,59 @@ class CodedMoments {
         header_(window.has(0) ? header_of(row, window) : BlockHeader{}) {}
 
   FUSEDOPT_INLINE Value value() const {
+    using P = Pack<float>;
     const Bits code = widen<uint8_t>(v_);
-    const Pack<float> v = header_.grid.value(code);
-    const Pack<float> m =
-        from_int8(widen<uint8_t>(m_)) * Pack<float>(header_.scale) * quick_root(v);
-    const Pack<float> finite = select(code == Bits(0), Pack<float>(0), v);
-    return {{m, select(code == Bits(Grid::kInfiniteCode), Pack<float>(HUGE_VALF), finite)}, false};
+    P v = header_.grid.value(code);
+    const P m = from_int8(widen<uint8_t>(m_)) * P(header_.scale) * quick_root(v);
+    if (may_exceed(code - Bits(1), Grid::kTopCode - 1)) {
+      v = select(code == Bits(0), P(0), select(code == Bits(Grid::kInfiniteCode), P(HUGE_VALF), v));
+    }
+    return {{m, v}, false};
   }
 
+  // Zeros and infinities would add a fifth to the work of a kernel that has none to spare, so only
+  // the blocks that have them pay for them.
   template <class Span>
   FUSEDOPT_INLINE static void store(const Operands& row, const Span& block,
                                     Value (&moments)[Span::kWindows]) {
-    // Patterns order like their values. Zero, less one, wraps round to above all the others.
-    Bits high(0), below_low(~0u);
-    for (const Value& each : moments) {
-      high = larger(high, finite_bits(each[1]));
-      below_low = smaller(below_low, finite_bits(each[1]) - Bits(1));
+    const Range range = range_of<false>(block, moments);
+    if (block.anywhere(range.low == 0 || range.high > Grid::kHuge)) {
+      store<true>(row, block, moments, range_of<true>(block, moments));
+    } else {
+      store<false>(row, block, moments, range);
     }
-    const Grid grid =
-        Grid::spanning(~block.largest(below_low ^ Bits(~0u)) + 1, block.largest(high));
+  }
 
-    Pack<float> ratios[Span::kWindows], largest(0x1p-100f);  // So that it has a reciprocal.
+ private:
+  // The patterns of v, which order like their values.
+  struct Range {
+    uint32_t low, high;
+  };
+
+  template <bool kSpecial, class Span>
+  FUSEDOPT_INLINE static Range range_of(const Span& block, const Value (&moments)[Span::kWindows]) {
+    Bits low(~0u), high(0);
+    for (const Value& each : moments) {
+      const Bits bits = usable_bits<kSpecial>(each[1]);
+      high = larger(high, bits);
+      low = smaller(low, bits - Bits(kSpecial));  // A zero wraps round to above all the others.
+    }
+    return {~block.largest(low ^ Bits(~0u)) + kSpecial, block.largest(high)};
+  }
+
+  template <bool kSpecial, class Span>
+  FUSEDOPT_INLINE static void store(const Operands& row, const Span& block,
+                                    const Value (&moments)[Span::kWindows], Range range) {
+    const Grid grid = Grid::spanning(range.low, range.high);
+    Pack<float> ratios[Span::kWindows], largest(0);
     for (int i = 0; i < Span::kWindows; ++i) {
-      ratios[i] = store_v(row, block[i], grid, moments[i]);
+      ratios[i] = store_v<kSpecial>(row, block[i], grid, moments[i]);
       largest = larger(largest, magnitude(ratios[i]));
     }
-    const float scale =
-        bit_cast<float>(Bits(block.largest(bit_cast<uint32_t>(largest))))[0] * (1.0f / 127);
+    // Within these bounds the scale and its reciprocal are finite.
+    const uint32_t bounded =
+        smaller(larger(block.largest(bit_cast<uint32_t>(largest)), 27u << 23), 227u << 23);
+    const float scale = bit_cast<float>(Bits(bounded))[0] * (1.0f / 127);
     const Pack<float> inverse = quick_divide(Pack<float>(1), Pack<float>(scale));
     for (int i = 0; i < Span::kWindows; ++i) {
       // In a float this large, the last byte is the nearest integer in two's complement.
@@ -96,7 +124,6 @@ class CodedMoments {
     if (block.leads()) header_of(row, block[0]) = {scale, grid};
   }
 
- private:
   FUSEDOPT_INLINE static Raw fetch(const Window& window, void* codes) {
     window.prefetch(codes, 1);
     return window.load(static_cast<const uint8_t*>(codes));
@@ -111,29 +138,30 @@ class CodedMoments {
   }
 
   // Zero for a NaN or an infinity, so that it has no say in its neighbours' grid.
-  FUSEDOPT_INLINE static Bits finite_bits(Pack<float> v) {
+  template <bool kSpecial>
+  FUSEDOPT_INLINE static Bits usable_bits(Pack<float> v) {
     const Bits bits = bit_cast<uint32_t>(v);
-    return select(bits > Bits(Grid::kHuge), Bits(0), bits);
+    return kSpecial ? select(bits > Bits(Grid::kHuge), Bits(0), bits) : bits;
   }
 
   // Returns m / sqrt(v), with v as it will be read back.
+  template <bool kSpecial>
   FUSEDOPT_INLINE static Pack<float> store_v(const Operands& row, const Window& window, Grid grid,
                                              const Value& moments) {
     // To the nearest, v would stop decaying. With independent noise it would wander, so each
     // element's thresholds are a golden-ratio sequence in time, which spreads them evenly.
     const Bits phase = window.low_indices() * Bits(0xC13FA9A9) + Bits(row.c.noise.phase);
-    const Bits bits = finite_bits(moments[1]);
+    const Bits bits = usable_bits<kSpecial>(moments[1]);
     const Bits raised = larger(bits, Bits(grid.lowest()));
-    const Bits code = (raised - Bits(grid.base()) + (phase >> (32 - grid.shift()))) >> grid.shift();
-    const Bits special = select(bit_cast<uint32_t>(moments[1]) > Bits(Grid::kHuge),
-                                Bits(Grid::kInfiniteCode), Bits(0));
-    store_as<uint8_t>(window, {row.moments[1], DType::kUInt8},
-                      select(bits == Bits(0), special, code));
-
-    const Pack<float> ratio = quick_divide(moments[0], quick_root(grid.value(code)));
-    const Pack<float> finite =
-        select(Pack<float>(HUGE_VALF) > magnitude(ratio), ratio, Pack<float>(0));
-    return select(bits == Bits(0), Pack<float>(0), finite);
+    Bits code = (raised - Bits(grid.base()) + (phase >> (32 - grid.shift()))) >> grid.shift();
+    Pack<float> ratio = quick_over_root(moments[0], grid.value(code));
+    if constexpr (kSpecial) {
+      const auto is_huge = bit_cast<uint32_t>(moments[1]) > Bits(Grid::kHuge);
+      code = select(is_huge, Bits(Grid::kInfiniteCode), select(bits == Bits(0), Bits(0), code));
+      ratio = select(bits == Bits(0), Pack<float>(0), ratio);
+    }
+    store_as<uint8_t>(window, {row.moments[1], DType::kUInt8}, code);
+    return ratio;
   }
 
   const Raw m_, v_;

@@ -4,7 +4,7 @@ from .collectives import is_distributed
 from .dtensor import is_dtensor, misfit, placed_like, shard_like
 from .inner import inner
 from .unwrapping import Unwrapped
-from .wrappers import check_norms_are_whole
+from .wrappers import check_norms_are_whole, is_saving_for_any_sharding
 
 __all__ = [
     "Unwrapped",
@@ -12,6 +12,7 @@ __all__ = [
     "inner",
     "is_distributed",
     "is_dtensor",
+    "is_saving_for_any_sharding",
     "misfit",
     "placed_like",
     "shard_like",

@@ -1,4 +1,4 @@
-"""Refuses to take norms where a wrapper shows the optimizer only pieces of the model.
+"""Notices wrappers that show the optimizer only pieces of the model, or will cut its state up.
 
 Such pieces look like plain tensors, and nothing says which ranks hold the rest.
 """
@@ -12,6 +12,7 @@ from types import FrameType
 from .._engine import Group, has_other_ranks, refused
 from .collectives import is_distributed
 
+_CHECKPOINT = "torch.distributed.checkpoint.state_dict"
 _FSDP1 = "torch.distributed.fsdp"
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 _DEEPSPEED_PARTITIONERS = (
@@ -39,6 +40,11 @@ def check_norms_are_whole(groups: Sequence[Group], clips: bool, layerwise: bool)
             "parameters. Pass max_grad_norm=None, and call torch.nn.utils.clip_grad_norm_ before "
             "the step. Nothing was changed."
         )
+
+
+def is_saving_for_any_sharding() -> bool:
+    """Whether torch.distributed.checkpoint is asking, which may load the result into shards."""
+    return _CHECKPOINT in sys.modules and _caller_from([_CHECKPOINT]) is not None
 
 
 def _check_fsdp1(groups: Sequence[Group], layerwise: bool) -> None:

@@ -220,7 +220,9 @@ def test_checkpoints_of_released_formats_open_whole(device, path):
     optimizer.load_state_dict(fixture["checkpoint"])
     loaded = through_a_file(optimizer.state_dict())
     torch.testing.assert_close(loaded["state"], fixture["checkpoint"]["state"], rtol=0, atol=0)
-    for group, saved in zip(optimizer.param_groups, fixture["checkpoint"]["param_groups"]):
+    # Format 1 holds a dtype as the live groups do, and later ones by name.
+    groups = optimizer.param_groups if path.stem.startswith("format1") else loaded["param_groups"]
+    for group, saved in zip(groups, fixture["checkpoint"]["param_groups"]):
         assert {**group, "params": saved["params"]} == saved
 
     for p, grad in zip(params, fixture["next_grads"]):

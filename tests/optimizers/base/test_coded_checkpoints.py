@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -123,3 +124,32 @@ def test_torch_cannot_mistake_codes_for_moments():
     target.load_state_dict(source.state_dict())
     with pytest.raises(KeyError, match="exp_avg"):
         target.step()
+
+
+def from_bitsandbytes(device, **options):
+    """The file was recorded from bitsandbytes' AdamW8bit, with the step that it took next."""
+    path = Path(__file__).parents[2] / "data" / "bitsandbytes-adamw8bit.pt"
+    recorded = torch.load(path, weights_only=False)
+    params = [p.to(device, copy=True) for p in recorded["params"]]
+    for p, grad in zip(params, recorded["next_grads"]):
+        p.grad = grad.to(device)
+    return recorded, fusedopt.AdamW(params, **options)
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_a_run_of_bitsandbytes_goes_on(device, state_dtype):
+    recorded, optimizer = from_bitsandbytes(device, state_dtype=state_dtype)
+    optimizer.load_state_dict(recorded["checkpoint"])
+    optimizer.step()
+    for p, before, after in zip(params_of(optimizer), recorded["params"], recorded["next_params"]):
+        assert (p.cpu() - after).norm() < 0.01 * (after - before).norm()
+
+
+def test_a_second_moment_that_bitsandbytes_rounded_to_zero_does_not_explode():
+    recorded, optimizer = from_bitsandbytes("cpu")
+    recorded["checkpoint"]["state"][0]["__bnb_optimizer_quant_state__"]["state2"].zero_()
+    optimizer.load_state_dict(recorded["checkpoint"])
+    p = params_of(optimizer)[0]
+    p.grad.zero_()
+    optimizer.step()
+    assert (p - recorded["params"][0]).abs().max() < 2 * optimizer.param_groups[0]["lr"]

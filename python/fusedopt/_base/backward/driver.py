@@ -18,8 +18,11 @@ from ..._engine import Group, name_of
 from .hooks import Hooks
 from .obstacles import check_options, check_surroundings
 
-# An update costs the host about as long as the GPU takes for this much.
-BUCKET_BYTES = 64 << 20
+# Of gradients. An update costs the host, which can hold a backward pass up, about as long as the
+# GPU takes for this much.
+BUCKET_BYTES = 192 << 20
+# With state on the host the link sets the pace, and its window needs the memory.
+_SHARE_BESIDE_A_WINDOW = 3
 
 
 class Stepper(Protocol):
@@ -43,7 +46,10 @@ class _Round:
         self.callback: Callable[[], object] | None = None
         self.bucket: list[tuple[Tensor, Tensor]] = []
         self.bucket_bytes = 0
+        has_window = any(group.get("state_device") for group in groups)
+        self.most_bytes = BUCKET_BYTES // (_SHARE_BESIDE_A_WINDOW if has_window else 1)
         self.stream: torch.cuda.Stream | None = None  # On which the bucket's gradients are ready.
+        self.stream_key: tuple[int, int] | None = None
         self.streams: set[torch.cuda.Stream] = set()
 
     @property
@@ -112,17 +118,20 @@ class InBackward:
             raise RuntimeError(self._second_pass(current, param))
         if current.callback is None:
             self._call_back_at_the_end(current)
-        stream = torch.cuda.current_stream(param.device) if param.is_cuda else None
-        if stream != current.stream:
+        stream_key = _stream_key(param)
+        if stream_key != current.stream_key:
             self._flush(current)
-            current.stream = stream
+            current.stream_key = stream_key
+            current.stream = torch.cuda.current_stream(param.device) if stream_key else None
+            if current.stream is not None:
+                current.streams.add(current.stream)
         current.taken.add(id(param))
         grad, param.grad = param.grad, None
         assert grad is not None
         current.bucket.append((param, grad))
         # By the whole tensor, so that every rank that holds a shard fills the same buckets.
         current.bucket_bytes += grad.numel() * grad.element_size()
-        if current.bucket_bytes >= BUCKET_BYTES:
+        if current.bucket_bytes >= current.most_bytes:
             self._flush(current)
 
     def _call_back_at_the_end(self, current: _Round) -> None:
@@ -144,17 +153,12 @@ class InBackward:
             return
         groups = self._optimizer.param_groups
         params: list[list[Any]] = [[None] * len(group["params"]) for group in groups]
-        if current.stream is not None:
-            current.streams.add(current.stream)
         try:
             for param, grad in bucket:
                 number, place = current.places[id(param)]
                 params[number][place], param.grad = param, grad
-            with (
-                contextlib.nullcontext()
-                if current.stream is None
-                else torch.cuda.stream(current.stream)
-            ):
+            is_current = _stream_key(bucket[0][0]) == current.stream_key
+            with contextlib.nullcontext() if is_current else torch.cuda.stream(current.stream):
                 self._optimizer._update_some(params)
         finally:
             for param, _ in bucket:
@@ -170,3 +174,9 @@ class InBackward:
             "`with optimizer.accumulating():`, and checkpoint with use_reentrant=False. "
             "This pass has updated nothing."
         )
+
+
+def _stream_key(param: Tensor) -> tuple[int, int] | None:
+    """Tells streams apart in a tenth of the time that it takes to make a Stream."""
+    device = param.get_device()
+    return (device, torch._C._cuda_getCurrentRawStream(device)) if param.is_cuda else None

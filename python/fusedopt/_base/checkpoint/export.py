@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._distributed import inner, is_distributed, is_dtensor, placed_like
+from ..._distributed import (
+    inner,
+    is_distributed,
+    is_dtensor,
+    is_saving_for_any_sharding,
+    placed_like,
+)
 from ..._engine import Entry, Group
 from ..formats import codes
 from ..formats.weights import BYTE_REMAINDER, REMAINDER
@@ -55,7 +61,9 @@ def _portable(entry: Entry) -> Entry:
     # Neither NCCL nor gloo carries int16.
     widens = is_distributed() and isinstance(entry.get(REMAINDER.key), Tensor)
     coded = entry.get(codes.CODES[0])
-    spreads = isinstance(coded, Tensor) and (is_dtensor(coded) or not coded.is_contiguous())
+    spreads = isinstance(coded, Tensor) and (
+        is_dtensor(coded) or not coded.is_contiguous() or is_saving_for_any_sharding()
+    )
     if not (widens or spreads):
         return entry
     entry = dict(entry)
