@@ -7,10 +7,24 @@ import json
 import platform
 import shutil
 import sys
+from collections.abc import Callable
 
 import torch
 
 import fusedopt
+
+
+def compare_dtypes(kind: Callable[..., torch.optim.Optimizer]) -> None:
+    """Each dtype has kernels of its own, and a compiler can get just one of them wrong."""
+    start, grad = torch.randn(2, 1003).bfloat16()
+    results = []
+    for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
+        param = start.to(dtype, copy=True)
+        param.grad = (grad.sign() + grad).to(dtype)  # far from 0, where a square would underflow
+        kind([param], lr=0.5, weight_decay=1e-3).step()
+        results.append(param.float())
+        tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
+        torch.testing.assert_close(results[-1], results[0], rtol=tolerance, atol=tolerance)
 
 
 def main() -> None:
@@ -28,6 +42,8 @@ def main() -> None:
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
+    for kind in (fusedopt.AdamW, fusedopt.LAMB, fusedopt.Lion, fusedopt.Adagrad):
+        compare_dtypes(kind)
 
     # A refusal unwinds through the module's own C++ runtime, which is where a bad link aborts.
     optimizers[0].state[ours[1]]["exp_avg"] = torch.zeros(2)
