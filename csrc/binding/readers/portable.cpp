@@ -5,8 +5,6 @@
 // that it looks up once.
 #include <pybind11/pybind11.h>
 
-#include <algorithm>
-
 #include "binding/reader.h"
 #include "binding/readers/dlpack_exchange.h"
 #include "binding/readers/tensor_fields.h"
@@ -91,14 +89,21 @@ struct Torch {
 
 Torch* torch;  // Never destroyed: the interpreter is gone by the time statics are.
 
-bool is_tensor(PyObject* object) {
-  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(torch->tensor.ptr()));
+bool has_usual_type(PyObject* object) {
+  const py::handle type = py::type::handle_of(object);
+  return type.is(torch->tensor) || type.is(torch->parameter);
 }
 
-bool has_own_dispatch(PyObject* tensor) {
-  const py::handle type = py::type::handle_of(tensor);
-  return !type.is(torch->tensor) && !type.is(torch->parameter) &&
-         !py::object(type.attr("__torch_dispatch__")).is(torch->plain_dispatch);
+bool is_tensor(PyObject* object) {
+  return has_usual_type(object) ||
+         PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(torch->tensor.ptr()));
+}
+
+Fault check_type(PyObject* object) {
+  if (has_usual_type(object)) return nullptr;
+  if (!is_tensor(object)) return faults::kNotATensor;
+  const py::object dispatch = py::type::handle_of(object).attr("__torch_dispatch__");
+  return dispatch.is(torch->plain_dispatch) ? nullptr : faults::kSubclass;
 }
 
 // Empty for a device that the kernels lack.
@@ -127,7 +132,9 @@ Fault check_kind_if_new(PyObject* tensor) {
   if (!torch->fields) return check_kind(tensor);
   std::vector<uintptr_t>& good = torch->good_keys;
   const uintptr_t keys = torch->fields->dispatch_keys(tensor);
-  if (std::find(good.begin(), good.end(), keys) != good.end()) return nullptr;
+  for (const uintptr_t known : good) {
+    if (known == keys) return nullptr;
+  }
   const Fault fault = check_kind(tensor);
   if (!fault) good.push_back(keys);
   return fault;
@@ -226,8 +233,7 @@ Fault describe_strided(PyObject* tensor, TensorView& view) {
 }
 
 Fault describe(PyObject* tensor, TensorView& view) {
-  if (!is_tensor(tensor)) return faults::kNotATensor;
-  if (has_own_dispatch(tensor)) return faults::kSubclass;
+  if (const Fault fault = check_type(tensor)) return fault;
   if (const Fault fault = check_kind_if_new(tensor)) return fault;
   try {
     return describe_strided(tensor, view);
@@ -261,7 +267,7 @@ Reader::Scope::~Scope() {
   context.attr("__exit__")(py::none(), py::none(), py::none());
 }
 
-// What lies behind a Python object is torch's secret.
+// Too little is known here of what lies behind a Python object.
 void Reader::prefetch(PyObject* const*, size_t) {}
 
 Fault Reader::read(PyObject* tensor, TensorView& view) {
