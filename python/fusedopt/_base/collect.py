@@ -15,6 +15,7 @@ from torch import Tensor
 from .._engine import Group, Refusal, Settings, State, Storage, Update, cause_of, refused
 from .conform import conformed
 from .host_room import check_host_room
+from .memory import NO_MEMORY, lacks_memory
 from .slots import StateError
 
 
@@ -77,21 +78,18 @@ def _check_can_mend(
     refusal: Refusal, param: Tensor, groups: Sequence[Group], capturing: bool
 ) -> None:
     index, key, fault = refusal
-    if key == "grad" and _materialize_grad(param):
-        return
+    if key == "grad" and (grad := param.grad) is not None:
+        # Autograd can leave a gradient whose values are not what its memory holds.
+        if grad._is_zerotensor():
+            param.grad = torch.zeros_like(param)
+            return
+        if grad.is_conj() or grad.is_neg():
+            if lacks_memory(grad):
+                raise refused(groups, index, cause_of(key, NO_MEMORY))
+            param.grad = grad.clone()
+            return
     if key in ("param", "grad"):
         raise refused(groups, index, cause_of(key, fault))
     if capturing:
         cause = f"{cause_of(key, fault)}, and a CUDA graph would make it anew on every replay"
         raise refused(groups, index, f"{cause}; take one step before the capture")
-    if "no memory" in fault:  # Copying it would read what is not there.
-        raise refused(groups, index, cause_of(key, fault))
-
-
-def _materialize_grad(param: Tensor) -> bool:
-    """Autograd can leave a gradient whose values are not what its memory holds."""
-    grad = param.grad
-    if grad is None or not (grad.is_conj() or grad.is_neg() or grad._is_zerotensor()):
-        return False
-    param.grad = torch.zeros_like(param) if grad._is_zerotensor() else grad.clone()
-    return True

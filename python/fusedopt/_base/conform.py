@@ -12,6 +12,7 @@ from .._distributed import inner, placed_like, shard_like
 from .._engine import Entry, Storage, pinned_zeros
 from .convert import converted
 from .formats import codes, weights
+from .memory import NO_MEMORY, lacks_memory
 from .slots import Slot, StateError, check_like, like, real_of, slots_of, usual_dtype
 
 
@@ -25,6 +26,7 @@ def conformed(
     slots beside them, are widened to what they would have had here.
     """
     dense = inner(param)
+    _check_memory(entry)
     result = converted(param, entry, storage)
     _check_whole(result, storage)
     slots = slots_of(dense, storage)
@@ -38,6 +40,8 @@ def conformed(
     slots = slots_of(dense, storage, dtypes)
     unfit = [slot for slot in slots if copy or not _fits(dense, slot, found.get(slot.key))]
     for slot, zeros in zip(unfit, _zeros(dense, unfit)):
+        if slot.first is dense and slot.key not in found and lacks_memory(dense):
+            raise StateError(f"it {NO_MEMORY}")
         found[slot.key] = _filled(zeros, found.get(slot.key, slot.first))
     for slot in slots:
         made = found[slot.key]
@@ -60,6 +64,12 @@ def master_value(param: Tensor, entry: Entry, storage: Storage) -> Tensor:
     return placed_like(param, value)
 
 
+def _check_memory(entry: Entry) -> None:
+    for key, value in entry.items():
+        if isinstance(value, Tensor) and lacks_memory(inner(value)):
+            raise StateError(f"its {key} {NO_MEMORY}")
+
+
 def _check_whole(entry: Entry, storage: Storage) -> None:
     """AMSGrad's maximum and master weights may be switched on later. The rest comes together."""
     required = [key for key in (*storage.moment_keys[:2], storage.count_key) if key]
@@ -71,7 +81,7 @@ def _check_whole(entry: Entry, storage: Storage) -> None:
 def _shard_of(param: Tensor, slot: Slot, value: Any) -> Tensor:
     """This rank's part of what an entry holds for a slot."""
     if slot.shape == ():
-        return _count(value)
+        return count_from(value)
     if slot.shape is not None:
         headers: Tensor = value  # Checked with their codes.
         return headers
@@ -82,7 +92,7 @@ def _shard_of(param: Tensor, slot: Slot, value: Any) -> Tensor:
     return inner(shard_like(param, value))
 
 
-def _count(step: Any) -> Tensor:
+def count_from(step: Any) -> Tensor:
     count = inner(step).detach() if isinstance(step, Tensor) else step
     if isinstance(count, (int, float)):
         count = torch.tensor(float(count), device="cpu")

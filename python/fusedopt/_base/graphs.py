@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import Optimizer
 
 from .._distributed import inner
-from .._engine import Group, Outcome, State, hold_for_graph
+from .._engine import Group, Outcome, Settings, State, hold_for_graph
 
 STALE_GRAPH = (
-    "a CUDA graph captured state that this optimizer has now replaced. Its replays would update "
-    "the old state, so capture it again"
+    "a CUDA graph captured state or options that this optimizer has now replaced. Its replays "
+    "would go on with the old ones, so capture it again"
 )
 
 
@@ -33,18 +34,58 @@ def check_capturable(groups: Sequence[Group]) -> None:
             raise RuntimeError("a CUDA graph cannot update parameters that are on the CPU")
 
 
+class _Capture(NamedTuple):
+    can_replay: object  # True until the graph is destroyed.
+    params: set[Tensor]
+    constants: list[object]  # Of each group.
+
+
 class Graphs:
     def __init__(self) -> None:
-        self._can_replay: list[object] = []
+        self._captures: list[_Capture] = []
 
     def __bool__(self) -> bool:
-        return any(self._can_replay)
+        return bool(self._living())
 
-    def hold(self, groups: Sequence[Group], state: State, outcome: Outcome) -> None:
+    def update_any(self, params: Iterable[Tensor]) -> bool:
+        return any(not capture.params.isdisjoint(params) for capture in self._living())
+
+    def hold(
+        self, groups: Sequence[Group], settings: Sequence[Settings], state: State, outcome: Outcome
+    ) -> None:
         """During a capture. Aliases keep the memory even if a tensor's `.data` is rebound."""
         aliases = [inner(tensor).detach() for tensor in _tensors_in([groups, [*state.values()]])]
-        can_replay = hold_for_graph([*aliases, *_tensors_in(outcome)])
-        self._can_replay = [*filter(None, self._can_replay), can_replay]
+        capture = _Capture(
+            hold_for_graph([*aliases, *_tensors_in(outcome)]),
+            {param for group in groups for param in group["params"] if param.grad is not None},
+            list(map(_constants, groups, settings)),
+        )
+        self._captures = [*self._living(), capture]
+
+    def load(
+        self,
+        optimizer: Optimizer,
+        groups: Sequence[Group],
+        state: State,
+        derive_settings: Callable[[Group], Settings],
+    ) -> bool:
+        """For the groups and state that are about to replace the optimizer's own. Returns whether
+        replays will go on from them."""
+        entries = [(entry, state.get(param, {})) for param, entry in optimizer.state.items()]
+        all_fit = load_in_place([*zip(optimizer.param_groups, groups), *entries])
+        constants = [_constants(group, derive_settings(group)) for group in groups]
+        return all_fit and all(
+            capture.constants == constants[: len(capture.constants)] for capture in self._living()
+        )
+
+    def _living(self) -> list[_Capture]:
+        return [capture for capture in self._captures if capture.can_replay]
+
+
+def _constants(group: Group, settings: Settings) -> object:
+    """What a capture bakes into its graph."""
+    numbers = [None if isinstance(n, Tensor) else n for n in (group["lr"], *settings.numbers)]
+    return numbers, settings.storage
 
 
 @torch.no_grad()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
 from typing import Any, ClassVar, TypeVar, Union, overload
 
 import torch
@@ -16,11 +15,12 @@ from .._engine import Group, Outcome, Rule, Scalar, Settings, Storage
 from . import backward, checkpoint
 from .collect import install, mend, places_in
 from .conform import master_value
-from .graphs import STALE_GRAPH, load_in_place
+from .graphs import STALE_GRAPH
 from .host_room import check_host_room
 from .numbers import check_numbers, with_checked_numbers
-from .options import check_choice, check_options, make_plain
+from .options import check_choice, check_options, make_plain, option_names
 from .slots import check_can_be_coded, storage_for
+from .step_wrapper import wrapped_step
 from .updater import Updater
 
 Params = Union[Iterable[Tensor], Iterable[dict[str, Any]], Iterable[tuple[str, Tensor]]]
@@ -42,7 +42,7 @@ class FusedOptimizer(Optimizer):
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         self._start_in_this_process()
-        self._accept(defaults)
+        self._accept(defaults, defaults)
         # Not super(): one of torch's optimizers may come next, and has rules of its own.
         Optimizer.__init__(self, params, defaults)
 
@@ -82,41 +82,18 @@ class FusedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Updates every parameter that has a gradient. If it raises, nothing has changed."""
         loss = None
-        try:
-            if closure is not None:
-                with torch.enable_grad():
-                    loss = closure()
-            self._update()
-        except BaseException:
-            # GradScaler takes these back only after a step that returns.
-            vars(self).pop("grad_scale", None)
-            vars(self).pop("found_inf", None)
-            raise
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update()
         return loss
 
-    @staticmethod
-    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """torch wraps step() in this. Its profiler scope costs a tenth of a small model's step, so
-        it is entered only if a hook or a profiler is there to see it."""
-        observed = Optimizer.profile_hook_step(func)
-
-        @wraps(func)
-        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            is_observed = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or _compat.GLOBAL_PRE_HOOKS
-                or _compat.GLOBAL_POST_HOOKS
-                or getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
-            )
-            return (observed if is_observed else func)(self, *args, **kwargs)
-
-        return step
+    profile_hook_step = staticmethod(wrapped_step)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         Optimizer.add_param_group(self, param_group)
         try:
-            self._accept(param_group)
+            self._accept(param_group, self.defaults)
             backward.check_options(self.param_groups)
             if len(set(map(id, param_group["params"]))) != len(param_group["params"]):
                 raise ValueError("a parameter appears twice in one group; list each only once")
@@ -138,18 +115,16 @@ class FusedOptimizer(Optimizer):
             replaced = pre_hook(self, state_dict)
             state_dict = state_dict if replaced is None else replaced
         groups = checkpoint.merged_groups(self.param_groups, state_dict, self._fixed_options)
-        for group in groups:
-            check_options(group)
-            check_numbers(group, self._updater.warn_once)
+        checkpoint.check_groups(groups, self._updater.warn_once)
         backward.check_options(groups)
         state = checkpoint.restored_state(
             self._rule, groups, state_dict, self._storage, self._missing_count
         )
-        if self._updater.graphs:
-            entries = [(entry, state.get(param, {})) for param, entry in self.state.items()]
-            if not load_in_place([*zip(self.param_groups, groups), *entries]):
-                self._updater.warn_once(STALE_GRAPH)
+        graphs = self._updater.graphs
+        can_replay = not graphs or graphs.load(self, groups, state, self._settings)
         self.__setstate__({"state": state, "param_groups": groups})
+        if not can_replay:
+            self._updater.warn_once(STALE_GRAPH)
         for post_hook in _compat.load_hooks(self, "post"):
             post_hook(self)
 
@@ -184,8 +159,8 @@ class FusedOptimizer(Optimizer):
             **self._numbers(options),
         )
 
-    def _accept(self, options: Group) -> None:
-        make_plain(options)
+    def _accept(self, options: Group, defaults: Group) -> None:
+        make_plain(options, option_names(defaults))
         check_options(options)
         check_numbers(options)
         check_choice(options)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ def plain(value: Any) -> Any:
 
     Those can drag a whole config into a checkpoint, and stop it loading with `weights_only`.
     """
-    if type(value) in _PLAIN or isinstance(value, Tensor):
+    if type(value) in _PLAIN or isinstance(value, (Tensor, type)):
         return value
     if isinstance(value, torch.device):
         return str(value)
@@ -54,6 +55,8 @@ def plain(value: Any) -> Any:
     for kind in (float, int, str):
         if isinstance(value, kind):
             return value.__getnewargs__()[0]
+    if isinstance(value, Real):
+        return float(value)
     if isinstance(value, Mapping):
         return {plain(key): plain(value[key]) for key in value}
     if isinstance(value, Sequence):
@@ -61,15 +64,22 @@ def plain(value: Any) -> Any:
     return value
 
 
-def make_plain(group: Group) -> None:
-    group.update({key: plain(value) for key, value in group.items() if key != "params"})
+def make_plain(group: Group, keys: Iterable[str] | None = None) -> None:
+    """Without `keys`, also the user's own."""
+    keys = group.keys() - {"params"} if keys is None else group.keys() & keys
+    group.update({key: plain(group[key]) for key in keys})
+
+
+def option_names(defaults: Group) -> set[str]:
+    """A group may set those that a class leaves out of its defaults."""
+    return {*defaults, *_SWITCHES, *_LATER_OPTIONS, "max_grad_norm", "seed", "state_dtype"}
 
 
 def dtype_name(dtype: object) -> str | None:
-    """For a `state_dtype`, given as a torch.dtype or by name."""
+    """For a `state_dtype`, given as torch's or NumPy's dtype, or by name."""
     if dtype is None:
         return None
-    name = str(dtype).strip().lower().removeprefix("torch.")
+    name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
     name = str(getattr(torch, _SHORT_NAMES.get(name, name), name)).removeprefix("torch.")
     if name not in STATE_DTYPES:
         raise ValueError(f"state_dtype must be one of {', '.join(STATE_DTYPES)}, not {dtype!r}")

@@ -93,7 +93,7 @@ class Updater:
                 window=self.window,
             )
             if mended:
-                if self.graphs and any(state.get(param) for param in mended):
+                if self.graphs.update_any(mended):
                     self.warn_once(STALE_GRAPH)
                 install(mended, state)
             self.has_new_state &= update.is_empty
@@ -111,7 +111,7 @@ class Updater:
             if on_launch and update.launched:
                 on_launch()
         if capturing:
-            self.graphs.hold(groups, state, self.outcome)
+            self.graphs.hold(groups, settings, state, self.outcome)
         if update.clips and self.skips.in_a_row() >= _SUSPICIOUS_SKIPS:
             self.warn_once(
                 f"{_SUSPICIOUS_SKIPS} steps in a row were skipped because the gradient norm was "

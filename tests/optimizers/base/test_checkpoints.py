@@ -11,7 +11,6 @@ from reference import (
     OPTIMIZERS,
     SHAPES,
     clones,
-    give_grads,
     make_params,
     run_checked,
     snapshot,
@@ -180,13 +179,18 @@ def test_counts_that_other_optimizers_share(counts, group_count):
     assert [int(entry["step"]) for entry in optimizer.state.values()] == [5, 5, 5]
 
 
+def as_saved_by_sgd(checkpoint):
+    checkpoint["state"][1] = {"momentum_buffer": 0}
+    del checkpoint["param_groups"][0]["fusedopt_format"]
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda c: c["state"][1].update(exp_avg=torch.ones(9)), r"parameter 1 .* shape \(9,\)"),
         (lambda c: c["state"][1].pop("exp_avg_sq"), "parameter 1 .* no exp_avg_sq"),
         (lambda c: c["state"][1].update(step="many"), "parameter 1 .* not a count"),
-        (lambda c: c["state"].update({1: {"momentum_buffer": 0}}), "momentum_buffer but no"),
+        (as_saved_by_sgd, "momentum_buffer but no"),
         (lambda c: c["param_groups"][0]["params"].pop(), r"have \[1\] parameters"),
         (lambda c: c["param_groups"][0].update(lr=torch.nan), "lr must be"),
         (lambda c: c["param_groups"][0].update(fusedopt_format=99), "format 99.* upgrade"),

@@ -1,6 +1,7 @@
 """A CUDA graph goes on writing to the addresses that it captured, whatever the optimizer does."""
 
 import copy
+import ctypes
 import gc
 import time
 import warnings
@@ -75,13 +76,26 @@ def load_no_state(optimizer):
     optimizer.load_state_dict({**optimizer.state_dict(), "state": {}})
 
 
+def load_another_number(optimizer):
+    checkpoint = copy.deepcopy(optimizer.state_dict())
+    checkpoint["param_groups"][0]["eps"] = 0.5
+    optimizer.load_state_dict(checkpoint)
+
+
+def start_afresh(optimizer):
+    optimizer.state.clear()
+    optimizer.step()
+
+
 def mend(optimizer):
     optimizer.param_groups[0]["state_dtype"] = torch.bfloat16
     optimizer.step()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("replace", [load_wider_moments, load_no_state, mend])
+@pytest.mark.parametrize(
+    "replace", [load_wider_moments, load_no_state, load_another_number, start_afresh, mend]
+)
 def test_state_that_is_replaced_stays_alive_and_the_user_is_told(replace):
     params = make_params(SHAPES, "cuda")
     optimizer = fusedopt.AdamW(params, capturable=True)
@@ -128,6 +142,35 @@ def test_state_is_freed_once_its_graph_has_gone():
         torch.cuda.synchronize()
         gc.collect()
     assert torch.cuda.memory_allocated() <= without_moments
+
+
+@pytest.mark.parametrize(
+    ("change", "warns"), [({}, False), ({"eps": 0.5}, True), ({"lr": 0.5}, True)]
+)
+def test_a_load_is_in_place_only_while_a_graph_lives(monkeypatch, change, warns):
+    """The bookkeeping alone, with a step on the CPU standing for the capture."""
+    lives = ctypes.c_uint32(1)
+    params = make_params(SHAPES, "cpu")
+    optimizer = fusedopt.AdamW(params)
+    give_grads(params)
+    optimizer.step()
+    saved, expected = copy.deepcopy(optimizer.state_dict()), snapshot(optimizer)[1]["exp_avg"]
+    saved["param_groups"][0].update(change)
+    with monkeypatch.context() as patch:
+        patch.setattr("fusedopt._base.updater.is_capturing", lambda: True)
+        patch.setattr("fusedopt._base.updater.check_capturable", lambda _: None)
+        patch.setattr("fusedopt._base.graphs.hold_for_graph", lambda _: lives)
+        optimizer.step()
+    moment = optimizer.state[params[1]]["exp_avg"]
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        optimizer.load_state_dict(saved)
+    assert sum("capture it again" in str(warning.message) for warning in seen) == warns
+    assert optimizer.state[params[1]]["exp_avg"] is moment
+    assert snapshot(optimizer)[1]["exp_avg"] == expected
+    lives.value = 0
+    optimizer.load_state_dict(saved)
+    assert optimizer.state[params[1]]["exp_avg"] is not moment
 
 
 @pytest.mark.parametrize(("rates", "fit"), [((0.5, 0.5), True), ((0.5, 0.25), False)])

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from ..._engine import Group
-from ..options import dtype_name, plain
+from ..numbers import Warn, check_numbers
+from ..options import check_options, dtype_name, plain
+from .structure import check_structure
 
 FORMAT_KEY = "fusedopt_format"
 NEWEST_FORMAT = 2
@@ -33,9 +35,7 @@ def merged_groups(
     groups: Sequence[Group], checkpoint: dict[str, Any], fixed: Sequence[str]
 ) -> list[Group]:
     """The checkpoint's options over the optimizer's own, with the optimizer's parameters."""
-    if not {"state", "param_groups"} <= checkpoint.keys():
-        keys = ", ".join(map(str, list(checkpoint)[:5])) or "nothing"
-        raise ValueError(f"an optimizer's checkpoint has state and param_groups; this has {keys}")
+    check_structure(checkpoint)
     saved_groups = checkpoint["param_groups"]
     ours, theirs = ([len(g["params"]) for g in each] for each in (groups, saved_groups))
     if ours != theirs:
@@ -45,10 +45,19 @@ def merged_groups(
     return [_merged(group, saved, fixed) for group, saved in zip(groups, saved_groups)]
 
 
+def check_groups(groups: Sequence[Group], warn: Warn) -> None:
+    for number, group in enumerate(groups):
+        try:
+            check_options(group)
+            check_numbers(group, warn)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"in group {number} of the checkpoint, {error}") from None
+
+
 def _merged(group: Group, saved: Group, fixed: Sequence[str]) -> Group:
-    if saved.get(FORMAT_KEY, 0) > NEWEST_FORMAT:
+    if saved.get(FORMAT_KEY, 0) not in range(NEWEST_FORMAT + 1):
         raise ValueError(
-            f"the checkpoint has format {saved[FORMAT_KEY]}, and this fusedopt reads up to "
+            f"the checkpoint has format {saved[FORMAT_KEY]!r}, and this fusedopt reads up to "
             f"{NEWEST_FORMAT}; upgrade fusedopt"
         )
     kept = ("params", FORMAT_KEY, *_EXECUTION_FLAGS, *fixed)
@@ -79,7 +88,7 @@ def _placed_like(live: Any, saved: Any) -> Any:
     """An option that the user made a tensor stays one, on its device, as a graph needs it to."""
     if isinstance(live, (tuple, list)) and isinstance(saved, (tuple, list)):
         return tuple(map(_placed_like, live, saved)) if len(live) == len(saved) else saved
-    if isinstance(live, Tensor):
+    if isinstance(live, Tensor) and isinstance(saved, (int, float, Tensor)):
         dtype = saved.dtype if isinstance(saved, Tensor) else live.dtype
         return torch.as_tensor(saved, dtype=dtype, device=live.device)
     return saved

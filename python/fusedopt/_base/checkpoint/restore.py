@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -12,14 +11,13 @@ from torch import Tensor
 
 from ..._distributed import inner
 from ..._engine import Entry, Group, Rule, State, Storage, name_of, rules
-from ..conform import conformed
+from ..conform import conformed, count_from
 from ..formats import codes
 from ..host_room import check_host_room
 from ..slots import StateError
 from . import bitsandbytes
 from .groups import FORMAT_KEY
-
-_ALL_MOMENTS = {key for rule in rules.ALL for key in rule.moments}
+from .structure import MOMENTS
 
 
 def restored_state(
@@ -31,7 +29,6 @@ def restored_state(
 ) -> State:
     """A copy, on the parameters' devices. Groups that keep the count themselves are given it."""
     unclaimed = dict(checkpoint["state"])
-    _check_keys(unclaimed, checkpoint["param_groups"])
     check_host_room(
         (param, storage)
         for group, saved, storage in zip(
@@ -67,12 +64,15 @@ def restored_state(
 
 
 def _restored(rule: Rule, param: Tensor, entry: Entry, storage: Storage, foreign: bool) -> Entry:
-    is_coded = rule.moments == rules.ADAM.moments and not entry.keys().isdisjoint(codes.KEYS)
-    if rule.moments[0] not in entry and not is_coded:
+    own = {*rule.moments, *(codes.KEYS if rule.moments == rules.ADAM.moments else ())}
+    if not foreign and entry.keys().isdisjoint({"step", *MOMENTS}):
+        result = dict(entry)  # A user's own keys, for a parameter that has had no update yet.
+    elif own.isdisjoint(entry):
         raise StateError(f"its state has {', '.join(map(str, entry))} but no {rule.moments[0]}")
-    if foreign and (others := sorted(_ALL_MOMENTS.intersection(entry).difference(rule.moments))):
+    elif foreign and (others := sorted(MOMENTS.intersection(entry) - own)):
         raise StateError(f"its state has {others[0]}, which belongs to another update rule")
-    result = conformed(param, entry, storage, copy=True, foreign=foreign)
+    else:
+        result = conformed(param, entry, storage, copy=True, foreign=foreign)
     for key, value in result.items():
         if value is entry.get(key):
             result[key] = _following(param, value)
@@ -90,22 +90,11 @@ def _following(param: Tensor, value: Any) -> Any:
     return deepcopy(value)
 
 
-def _check_keys(state: dict[Any, Entry], saved_groups: Sequence[Group]) -> None:
-    """Otherwise all of that state would be taken for nobody's, and training would start afresh."""
-    keys = {key for group in saved_groups for key in group["params"]}
-    spelt = {str(key): key for key in keys}
-    for key in state.keys() - keys:
-        if isinstance(key, (int, str)) and str(key) in spelt:
-            raise ValueError(
-                f"the checkpoint's state has the key {key!r}, but its groups list "
-                f"{spelt[str(key)]!r}; has it been through JSON, which turns keys into strings?"
-            )
-
-
 def _whole_count(count: Any) -> int:
-    if not 0 <= count < math.inf:
-        raise ValueError(f"the checkpoint's step is {count!r}, not a count")
-    return int(count)
+    try:
+        return int(count_from(count))
+    except StateError as error:
+        raise ValueError(f"the checkpoint has a damaged group: {error}") from None
 
 
 def _with_own_counts(saved_group: Group, entries: list[Entry], missing: int | None) -> list[Entry]:
@@ -115,10 +104,13 @@ def _with_own_counts(saved_group: Group, entries: list[Entry], missing: int | No
     advances only the last one's.
     """
     ints = [entry["step"] for entry in entries if isinstance(entry.get("step"), int)]
-    shared = saved_group.get("step") or max(ints, default=missing)
+    shared = saved_group.get("step")
     copies = [dict(entry) for entry in entries]
     for entry in copies:
         count = entry.get("step", 0)
-        if entry and shared is not None and isinstance(count, int) and count == 0:
-            entry["step"] = shared
+        has_moments = not MOMENTS.isdisjoint(entry) or bitsandbytes.is_theirs(entry)
+        if has_moments and isinstance(count, int) and count == 0:
+            count = (shared is not None and _whole_count(shared)) or max(ints, default=missing)
+            if count is not None:
+                entry["step"] = count
     return copies
