@@ -86,7 +86,16 @@ def increment_versions(tensors: Sequence[Tensor]) -> None:
         if RELEASE >= (2, 1):
             torch.autograd.graph.increment_version(tensor)
         else:
-            tensor.detach().as_strided((0,), (1,)).zero_()  # A view shares the counter.
+            _write_nothing_to(tensor)
+
+
+def _write_nothing_to(tensor: Tensor) -> None:
+    """Through an empty view, which shares the counter. A wrapper may not know how to make one."""
+    past_wrappers = torch._C._DisableTorchDispatch()
+    try:
+        tensor.detach().as_strided((0,), (1,)).zero_()
+    finally:
+        del past_wrappers  # It acts for as long as it lives.
 
 
 def load_hooks(optimizer: Optimizer, when: str) -> list[Callable[..., Any]]:
