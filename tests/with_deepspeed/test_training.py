@@ -70,9 +70,13 @@ import deepspeed, runpy
 deepspeed.get_accelerator()._communication_backend_name = "gloo"
 runpy.run_path({str(PROGRAMS / "train_mlp.py")!r})
 """
-    # The gloo of their time lacks a collective that ZeRO-3 uses.
-    hooked.run("-c", program, SETUPS="(?!.*zero3)", **ON_THE_CPU, **single_rank())
-    assert_trained(json.loads((hooked.folder / "rank0.json").read_text()))
+    # Its other stages fail on the CPU, with any optimizer.
+    hooked.run("-c", program, SETUPS=".*zero2", **ON_THE_CPU, **single_rank())
+    results = json.loads((hooked.folder / "rank0.json").read_text())
+    # That engine does not follow plain torch on the CPU, so torch's AdamW runs inside it too.
+    ours, torchs = (results.pop(name)["losses"] for name in ("adamw-zero2", "adamw-zero2-torchs"))
+    assert ours == pytest.approx(torchs, rel=1e-4)
+    assert_trained(results)
 
 
 @pytest.mark.usefixtures("_engine_starts")

@@ -15,6 +15,7 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 NVME = {"offload_optimizer": {"device": "nvme", "nvme_path": "swap"}}
 SETUPS = {
     "adamw-zero2": ("AdamW", {"stage": 2}),
+    "adamw-zero2-torchs": ("AdamW", {"stage": 2}, {"torch_adam": True}),
     "adamw-zero3-offload": ("AdamW", {"stage": 3, **OFFLOAD}),
     "adamw-zero3-nvme": ("AdamW", {"stage": 3, **NVME}),
     "lamb": ("Lamb", {"stage": 0}),
@@ -29,7 +30,7 @@ def loss_of(model, x):
     return nn.functional.mse_loss(model(x), x[:, :3].sin())
 
 
-def train(optimizer, zero):
+def train(optimizer, zero, options=()):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(9, 31), nn.Tanh(), nn.Linear(31, 3))
     if "nvme" in str(zero):  # DeepSpeed swaps nothing smaller than a megabyte.
@@ -38,7 +39,7 @@ def train(optimizer, zero):
     config = {
         "train_batch_size": len(x),
         "gradient_clipping": 0,
-        "optimizer": {"type": optimizer, "params": OPTIONS},
+        "optimizer": {"type": optimizer, "params": dict(options, **OPTIONS)},
         "zero_optimization": {"reduce_bucket_size": 1e4, "allgather_bucket_size": 1e4, **zero},
     }
     engine, *_ = deepspeed.initialize(None, model, None, model.parameters(), config=config)
