@@ -13,7 +13,7 @@
 namespace fusedopt {
 
 // A number that the host knows, or one that only the device that runs the update can read.
-struct Scalar {
+struct alignas(16) Scalar {
   enum Kind { kValue, kFloatAddress, kDoubleAddress } kind;
   union {
     double value;
@@ -21,9 +21,12 @@ struct Scalar {
   };
 
   FUSEDOPT_ANYWHERE double read() const {
-    if (kind == kValue) return value;
-    return kind == kDoubleAddress ? *static_cast<const double*>(address)
-                                  : *static_cast<const float*>(address);
+    // Both fields are loaded before either is looked at, so that a row of these reads at once.
+    const Scalar copy = *this;
+    double result = copy.value;
+    if (copy.kind == kFloatAddress) result = *static_cast<const float*>(copy.address);
+    if (copy.kind == kDoubleAddress) result = *static_cast<const double*>(copy.address);
+    return result;
   }
 };
 

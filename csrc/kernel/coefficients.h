@@ -26,12 +26,10 @@ FUSEDOPT_INLINE Coefficients<Rule, Real>& coefficients_in(AnyCoefficients& room)
 }
 
 template <class Rule, class Real>
-FUSEDOPT_INLINE void derive(const Group& group, uint32_t index, uint64_t count, double grad_factor,
-                            AnyCoefficients& out) {
-  double lr = group.lr.read();
-  const auto factors = Rule::template derive<Real>(group.own<Rule>(), count, lr);
-  coefficients_in<Rule, Real>(out) = {Real(grad_factor), Real(lr), factors,
-                                      NoiseKey::of(group.seed, index, count)};
+FUSEDOPT_INLINE void derive(const typename Rule::Numbers& numbers, double lr, uint64_t count,
+                            double grad_factor, NoiseKey noise, AnyCoefficients& out) {
+  const auto factors = Rule::template derive<Real>(numbers, count, lr);
+  coefficients_in<Rule, Real>(out) = {Real(grad_factor), Real(lr), factors, noise};
 }
 
 FUSEDOPT_INLINE void report(const Control& control, double norm) {
@@ -54,6 +52,8 @@ FUSEDOPT_INLINE bool prepare_row(const Table& table, uint32_t r, const Control& 
   const Row row = table.rows[r];
   const Group& group = table.groups[row.group];
   const SharedNumbers shared = group.shared();
+  const auto numbers = group.own<Rule>();
+  const double lr = group.lr.read();
   const double next_count = row.count ? *row.count + 1.0 : shared.count;
 
   bool skip = control.found_inf.read() != 0;
@@ -67,10 +67,11 @@ FUSEDOPT_INLINE bool prepare_row(const Table& table, uint32_t r, const Control& 
   }
 
   const uint64_t count = next_count >= 1 ? uint64_t(next_count) : 1;
+  const NoiseKey noise = NoiseKey::of(group.seed, row.index, count);
   if (row.layout.needs_double()) {
-    derive<Rule, double>(group, row.index, count, grad_factor, out);
+    derive<Rule, double>(numbers, lr, count, grad_factor, noise, out);
   } else {
-    derive<Rule, float>(group, row.index, count, grad_factor, out);
+    derive<Rule, float>(numbers, lr, count, grad_factor, noise, out);
   }
   if (row.count && !skip) *row.count = float(next_count);
   if (control.trust_ratios) control.trust_ratios[row.index] = 1;  // Stands if it is not updated.

@@ -40,7 +40,10 @@ def pinned_zeros(models: Sequence[Tensor], gpu: int) -> list[Tensor]:
     *starts, total = accumulate(sizes, initial=0)
     admit([gpu])
     try:
-        pages = _PinnedPages(-1, total)
+        pages = _PinnedPages(-1, total, flags=mmap.MAP_PRIVATE)
+        pages.madvise(mmap.MADV_DONTFORK)  # Linux would copy pinned pages for every forked child.
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)  # The GPU translates fewer addresses.
         address = torch.frombuffer(pages, dtype=torch.uint8).data_ptr()
         current_backend().pin(gpu, address, total)
     except (OSError, RuntimeError) as error:

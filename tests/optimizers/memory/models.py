@@ -1,4 +1,4 @@
-"""A small model with tied, frozen and unused parameters, and twins that train on the same batches."""
+"""A small model with tied, frozen and unused parameters, and twins that train alike."""
 
 import copy
 
