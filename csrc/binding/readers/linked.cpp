@@ -6,6 +6,7 @@
 #include <array>
 
 #include "binding/reader.h"
+#include "binding/readers/references.h"
 
 namespace fusedopt {
 namespace {
@@ -62,10 +63,12 @@ FUSEDOPT_INLINE Fault describe(c10::TensorImpl& impl, c10::DispatchKeySet& good_
   if (!storage) return faults::kNoMemory;
   char* const base = static_cast<char*>(writable(*storage, 0));
   const int64_t count = impl.numel(), offset = impl.storage_offset();
-  const c10::Device device = impl.device();
   const c10::IntArrayRef sizes = impl.sizes();
   const bool is_contiguous = impl.is_contiguous();
-  view.strides = is_contiguous ? nullptr : impl.strides().data();
+  const int64_t* const strides = is_contiguous ? nullptr : impl.strides().data();
+  const c10::Device device = impl.device();
+  const size_t bytes = storage->nbytes();
+
   view.data = base + offset * known.element_size;
   view.count = count;
   view.device = device.is_cuda() ? device.index() : kCpu;
@@ -74,7 +77,8 @@ FUSEDOPT_INLINE Fault describe(c10::TensorImpl& impl, c10::DispatchKeySet& good_
   view.is_contiguous = is_contiguous;
   view.dim = static_cast<int>(sizes.size());
   view.sizes = sizes.data();
-  const bool fits = base && size_t(offset + view.span()) * known.element_size <= storage->nbytes();
+  view.strides = strides;
+  const bool fits = base && size_t(offset + view.span()) * known.element_size <= bytes;
   return fits || count == 0 ? nullptr : faults::kNoMemory;
 }
 
@@ -104,7 +108,7 @@ FUSEDOPT_INLINE void prefetch_bytes(const void* object, size_t size) {
 
 struct Reader::Held {
   c10::DispatchKeySet good_keys{c10::DispatchKeySet::FULL};  // No tensor has them all.
-  std::vector<pybind11::object> alive, written;
+  References alive, written;
   std::vector<at::Tensor> alive_grads;  // They may have no Python object.
 };
 
@@ -138,9 +142,7 @@ void Reader::prefetch(PyObject* const* objects, size_t count) {
 Fault Reader::read(PyObject* tensor, TensorView& view) {
   const Fault fault =
       is_tensor(tensor) ? describe(impl_of(tensor), held_->good_keys, view) : faults::kNotATensor;
-  if (!fault && view.device == kCpu) {
-    held_->alive.push_back(pybind11::reinterpret_borrow<pybind11::object>(tensor));
-  }
+  if (!fault && view.device == kCpu) held_->alive.add(tensor);
   return fault;
 }
 
@@ -153,13 +155,11 @@ bool Reader::read_grad(PyObject* param, TensorView& view, Fault& fault) {
   return true;
 }
 
-void Reader::will_write(PyObject* tensor) {
-  held_->written.push_back(pybind11::reinterpret_borrow<pybind11::object>(tensor));
-}
+void Reader::will_write(PyObject* tensor) { held_->written.add(tensor); }
 
 void Reader::mark_written() {
-  for (const pybind11::object& tensor : held_->written) {
-    c10::TensorImpl& impl = impl_of(tensor.ptr());
+  for (PyObject* tensor : held_->written) {
+    c10::TensorImpl& impl = impl_of(tensor);
     if (impl.version_counter().enabled()) impl.bump_version();  // Inference tensors have none.
   }
 }

@@ -7,6 +7,7 @@
 
 #include "binding/reader.h"
 #include "binding/readers/dlpack_exchange.h"
+#include "binding/readers/references.h"
 #include "binding/readers/tensor_fields.h"
 
 namespace py = pybind11;
@@ -247,7 +248,7 @@ Fault describe(PyObject* tensor, TensorView& view) {
 }  // namespace
 
 struct Reader::Held {
-  std::vector<py::object> alive;
+  References alive;
   py::list written;
 };
 
@@ -270,11 +271,10 @@ Reader::Scope::~Scope() {
 // Too little is known here of what lies behind a Python object.
 void Reader::prefetch(PyObject* const*, size_t) {}
 
-Fault Reader::read(PyObject* tensor, TensorView& view) {
+// Inlining it, and so pybind11, into a caller that is flattened takes gcc many minutes.
+[[gnu::noinline]] Fault Reader::read(PyObject* tensor, TensorView& view) {
   const Fault fault = describe(tensor, view);
-  if (!fault && view.device == kCpu) {
-    held_->alive.push_back(py::reinterpret_borrow<py::object>(tensor));
-  }
+  if (!fault && view.device == kCpu) held_->alive.add(tensor);
   return fault;
 }
 

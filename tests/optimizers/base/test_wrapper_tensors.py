@@ -6,7 +6,10 @@ import pytest
 import torch
 
 import fusedopt
+from fusedopt._compat import RELEASE
 from reference import OPTIMIZERS, clones, give_grads, make_params
+
+pytestmark = pytest.mark.skipif(RELEASE < (2, 1), reason="torch has no __tensor_flatten__ yet")
 
 
 class Wrapper(torch.Tensor):
