@@ -15,7 +15,7 @@ from with_deepspeed.comparison import trajectories
 from with_deepspeed.environment import before
 
 BY_CLASS = {contract.optimizer: contract for contract in CONTRACTS if contract.optimizer}
-RECORDED = [(case, contract) for case, contract in trajectories.CASES if "final" in case]
+RECORDED = trajectories.CASES
 ADAMS = ["FusedAdam", "DeepSpeedCPUAdam", "FusedLamb"]
 SHAPES = [(7,), (33, 65), (3, 4100), (5,)]
 
