@@ -6,6 +6,8 @@ The weights are bf16 with a byte more for the optimizer, the moments have 8 bits
 is used and freed as it arrives. docs/memory.md says what fits on which card.
 """
 
+from __future__ import annotations
+
 import argparse
 import sys
 import tempfile

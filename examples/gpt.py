@@ -54,7 +54,7 @@ class GPT(nn.Module):
         self.norm = nn.LayerNorm(size.width)
 
         for name, module in self.named_modules():
-            if isinstance(module, nn.Linear | nn.Embedding):
+            if isinstance(module, (nn.Linear, nn.Embedding)):
                 # The layers that add to the residual stream share one layer's variance.
                 sharers = 2 * size.layers if name.endswith("_out") else 1
                 nn.init.normal_(module.weight, std=0.02 / math.sqrt(sharers))

@@ -1,5 +1,7 @@
 """The ways to train that train_gpt.py compares."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial

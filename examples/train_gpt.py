@@ -4,6 +4,8 @@ All runs start from the same weights, see the same batches and take turns step b
 status is 1 if a run does not learn, or if one that should follow torch's loss parts from it.
 """
 
+from __future__ import annotations
+
 import argparse
 import copy
 import inspect
@@ -94,7 +96,7 @@ def describe(options: argparse.Namespace, baseline: Run) -> None:
 
 def train(runs: dict[str, Run], data: Iterator[torch.Tensor], steps: int) -> None:
     def print_row(label: str, cells: Iterable[str]) -> None:
-        padded = (cell.rjust(max(len(name), 8) + 2) for name, cell in zip(runs, cells, strict=True))
+        padded = (cell.rjust(max(len(name), 8) + 2) for name, cell in zip(runs, cells))
         print(label.ljust(24), *padded, sep="", flush=True)
 
     print_row("", runs)

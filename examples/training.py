@@ -1,5 +1,7 @@
 """An ordinary training loop, with clocks."""
 
+from __future__ import annotations
+
 import math
 import time
 from collections.abc import Callable, Iterator

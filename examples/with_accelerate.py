@@ -20,7 +20,7 @@ def train(accelerator: Accelerator, steps: int = 60) -> list[float]:
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
     losses = []
-    for _, (tokens,) in zip(range(steps), loader, strict=False):
+    for _, (tokens,) in zip(range(steps), loader):
         with accelerator.accumulate(model):
             loss = model(tokens)
             accelerator.backward(loss)

@@ -3,6 +3,8 @@
 With --checkpoint, it goes on where the last run stopped, on any number of ranks that divides 12.
 """
 
+from __future__ import annotations
+
 import argparse
 import itertools
 import os
