@@ -24,7 +24,9 @@ struct Group {
 
 // Updates that were skipped for their norm. It is in host memory, so reading it waits for nothing.
 struct Skips {
-  uint64_t total, in_a_row;
+  uint64_t total;
+  uint64_t in_a_row;  // Up to the latest.
+  double latest_count;
 };
 
 // What applies to the update as a whole. The device that runs it can reach the addresses, which may

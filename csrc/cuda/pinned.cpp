@@ -37,7 +37,7 @@ Skips* lasting_skips(int device) {
   static char* page;
   static size_t used = kPageBytes;
   const std::lock_guard lock(mutex);
-  if (used == kPageBytes) {
+  if (used + sizeof(Skips) > kPageBytes) {
     const DeviceGuard guard(device);
     page = allocate_pinned(kPageBytes);
     used = 0;

@@ -32,16 +32,13 @@ FUSEDOPT_INLINE void derive(const typename Rule::Numbers& numbers, double lr, ui
   coefficients_in<Rule, Real>(out) = {Real(grad_factor), Real(lr), factors, noise};
 }
 
-FUSEDOPT_INLINE void report(const Control& control, double norm) {
-  if (control.grad_norm) *control.grad_norm = float(norm);
-  if (!control.skips) return;
-  volatile Skips& skips = *control.skips;
-  if (norm < HUGE_VAL) {
-    skips.in_a_row = 0;
-  } else {
-    skips.total = skips.total + 1;
-    skips.in_a_row = skips.in_a_row + 1;
-  }
+// A write to the host would hold up the next kernel, so updates that go ahead leave no mark. They
+// show in the count: a tensor's own stands still during skips, and a group's may go on by one.
+FUSEDOPT_INLINE void note_skip(volatile Skips& skips, double count, bool is_own) {
+  const double since = count - skips.latest_count;
+  skips.in_a_row = since == 0 || (since == 1 && !is_own) ? skips.in_a_row + 1 : 1;
+  skips.total = skips.total + 1;
+  skips.latest_count = count;
 }
 
 // Fills row r's coefficients. Returns whether the update is skipped, and advances the count if not.
@@ -63,7 +60,9 @@ FUSEDOPT_INLINE bool prepare_row(const Table& table, uint32_t r, const Control& 
     const double clip = shared.max_grad_norm / (norm + 1e-6);
     skip = skip || !(norm < HUGE_VAL);
     if (clip < 1) grad_factor *= clip;
-    if (r == 0) report(control, norm);
+    if (r == 0 && control.grad_norm) *control.grad_norm = float(norm);
+    if (r == 0 && control.skips && !(norm < HUGE_VAL))
+      note_skip(*control.skips, next_count, row.count);
   }
 
   const uint64_t count = next_count >= 1 ? uint64_t(next_count) : 1;

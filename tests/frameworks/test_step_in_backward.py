@@ -84,3 +84,15 @@ def test_lightnings_scaler_is_refused(fit, device):
     precision = MixedPrecision("16-mixed", device, torch.amp.GradScaler(device))
     with pytest.raises(RuntimeError, match=r"GradScaler.*Nothing was changed"):
         fit(True, plugins=precision)
+
+
+def test_lightnings_clipping_is_refused(fit):
+    with pytest.raises(RuntimeError, match="Set gradient_clip_val=None"):
+        fit(True, gradient_clip_val=1.0)
+
+
+def test_the_trainers_clipping_is_refused_for_an_optimizer_made_by_hand(example):
+    trainer = example("with_trainer", needs="transformers").make_trainer(steps=2, max_grad_norm=1.0)
+    trainer.optimizer_cls_and_kwargs = fusedopt.AdamW, {"step_in_backward": True}
+    with pytest.raises(RuntimeError, match=r"Set TrainingArguments\(max_grad_norm=0\)"):
+        trainer.train()

@@ -11,7 +11,11 @@ from .native import CPU
 
 
 class _Skips(ctypes.Structure):
-    _fields_ = (("total", ctypes.c_uint64), ("in_a_row", ctypes.c_uint64))
+    _fields_ = (
+        ("total", ctypes.c_uint64),
+        ("in_a_row", ctypes.c_uint64),
+        ("latest_count", ctypes.c_double),
+    )
 
 
 class SkipCounter:
@@ -33,7 +37,7 @@ class SkipCounter:
         return ctypes.addressof(skips)
 
     def in_a_row(self) -> int:
-        """As far as the device has come."""
+        """The latest run of skips, as far as the device has come."""
         return int(self._latest.in_a_row)
 
     def total(self) -> int:

@@ -23,6 +23,12 @@ _REDUCERS = {
     ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel"),
     ("deepspeed.runtime.engine", "DeepSpeedEngine"),
 }
+_LIGHTNING = ("gradient_clip_val",), "gradient_clip_val=None"
+_CLIPPING_TRAINERS = {
+    "transformers.trainer": (("args", "max_grad_norm"), "TrainingArguments(max_grad_norm=0)"),
+    "lightning.pytorch.trainer.trainer": _LIGHTNING,
+    "pytorch_lightning.trainer.trainer": _LIGHTNING,
+}
 
 
 def check_options(groups: Sequence[Group]) -> None:
@@ -55,8 +61,25 @@ def check_surroundings(param_ids: Container[int]) -> None:
                     "gradients. Shard the model with fully_shard, or pass step_in_backward=False. "
                     "Nothing was changed."
                 )
+    for frame in _frames():
+        _check_trainer(frame)
     if _loss_is_a_product() and _has_active_scaler() and _has_active_scaler(collect=True):
         raise RuntimeError(f"{SCALER}. Nothing was changed.")
+
+
+def _check_trainer(frame: FrameType) -> None:
+    """A framework that is running this backward pass would go on to clip nothing."""
+    module = frame.f_globals.get("__name__", "")
+    if module in _CLIPPING_TRAINERS:
+        path, setting = _CLIPPING_TRAINERS[module]
+        limit: Any = frame.f_locals.get("self")
+        for name in path:
+            limit = getattr(limit, name, None)
+        if limit and limit > 0:
+            raise RuntimeError(
+                f"step_in_backward leaves no gradients for the Trainer to clip. Set {setting}, "
+                "or pass step_in_backward=False. Nothing was changed."
+            )
 
 
 def _has_active_scaler(collect: bool = False) -> bool:

@@ -23,7 +23,8 @@ def translated(entry: Entry, rule: Rule, group: Group) -> Entry:
         raise StateError(f"its state has the {len(numbers)} moments of another update rule")
     moments = [_moment(entry, number) for number in numbers]
     if rule.moments == rules.ADAM.moments and entry["state2"].dtype == torch.uint8:
-        moments[1] = _consistent(*moments, *map(float, group["betas"]))
+        beta1, beta2 = map(float, group["betas"])
+        moments[1] = _consistent(moments[0], moments[1], beta1, beta2)
     return {"step": entry.get("step"), **dict(zip(rule.moments, moments))}
 
 
@@ -40,8 +41,9 @@ def _moment(entry: Entry, number: int) -> Tensor:
     block = next((b for b in (*_BLOCKS, length) if -(-length // b) == scales.numel()), None)
     if block is None:
         raise StateError(f"its absmax{number} does not fit {length} elements")
-    values = table.to(codes.device).index_select(0, codes.reshape(-1).int())
-    return values.mul_(scales.to(codes.device).repeat_interleave(block)[:length]).view(codes.shape)
+    values: Tensor = table.to(codes.device).index_select(0, codes.reshape(-1).int())
+    values *= scales.to(codes.device).repeat_interleave(block)[:length]
+    return values.view(codes.shape)
 
 
 def _consistent(m: Tensor, v: Tensor, beta1: float, beta2: float) -> Tensor:

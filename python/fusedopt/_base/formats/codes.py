@@ -136,7 +136,7 @@ def _in_blocks(flat: Tensor) -> Tensor:
 def _order(tensor: Tensor) -> list[int]:
     """The axes that matter, from the outermost in memory to the innermost."""
     axes = [axis for axis in range(tensor.dim()) if tensor.shape[axis] > 1]
-    return sorted(axes, key=lambda axis: -tensor.stride(axis))
+    return sorted(axes, key=lambda axis: -tensor.stride()[axis])
 
 
 def _flat(tensor: Tensor, like: Tensor | None = None) -> Tensor:
