@@ -179,12 +179,12 @@ def step_together(*optimizers, steps=3):
 
 
 def assert_within_a_code(coded, m, v):
-    """v is within an eighth of a binade, and m / sqrt(v) within half a step of its block's."""
+    """v is within an eighth of a binade, and m / sqrt(v) within a step of its block's."""
     coded_m, coded_v = codes.moments_of(coded) if isinstance(coded, dict) else coded
     if v.numel():
         assert ((coded_v - v).abs() <= v / 7 + v.max() * 2**-30).all()  # The grid has a bottom.
         spread = coded_v.sqrt()
-        assert ((coded_m - m).abs() <= spread * (m / spread).nan_to_num().abs().max() / 250).all()
+        assert ((coded_m - m).abs() <= spread * (m / spread).nan_to_num().abs().max() / 125).all()
 
 
 def snapshot(optimizer):

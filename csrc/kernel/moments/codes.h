@@ -106,9 +106,13 @@ class CodedMoments {
   FUSEDOPT_INLINE static void store(const Operands& row, const Span& block,
                                     const Value (&moments)[Span::kWindows], Range range) {
     const Grid grid = Grid::spanning(range.low, range.high);
+    // Rounded to the nearest, neither moment could decay by less than half a code. With random
+    // thresholds they would wander, so a block's go round by the golden ratio, which spreads them
+    // evenly over any run of updates.
+    const uint32_t phase = uint32_t(number_of(block[0])) * 0xC13FA9A9 + row.c.noise.phase;
     Pack<float> ratios[Span::kWindows], largest(0);
     for (int i = 0; i < Span::kWindows; ++i) {
-      ratios[i] = store_v<kSpecial>(row, block[i], grid, moments[i]);
+      ratios[i] = store_v<kSpecial>(row, block[i], grid, phase, moments[i]);
       largest = larger(largest, magnitude(ratios[i]));
     }
     // Within these bounds the scale and its reciprocal are finite.
@@ -116,9 +120,12 @@ class CodedMoments {
         smaller(larger(block.largest(bit_cast<uint32_t>(largest)), 27u << 23), 227u << 23);
     const float scale = bit_cast<float>(Bits(bounded))[0] * (1.0f / 127);
     const Pack<float> inverse = quick_divide(Pack<float>(1), Pack<float>(scale));
+    // Just under half a code either way, so that the largest cannot reach 128.
+    const Pack<float> dither(float(int32_t(phase * 3)) * 0x1.ff8p-33f);
     for (int i = 0; i < Span::kWindows; ++i) {
       // In a float this large, the last byte is the nearest integer in two's complement.
-      const Bits code = bit_cast<uint32_t>(mad(ratios[i], inverse, Pack<float>(0x1.8p23f)));
+      const Bits code =
+          bit_cast<uint32_t>(mad(ratios[i], inverse, dither) + Pack<float>(0x1.8p23f));
       store_as<uint8_t>(block[i], {row.moments[0], DType::kInt8}, code);
     }
     if (block.leads()) header_of(row, block[0]) = {scale, grid};
@@ -129,8 +136,12 @@ class CodedMoments {
     return window.load(static_cast<const uint8_t*>(codes));
   }
 
+  FUSEDOPT_INLINE static uint64_t number_of(const Window& window) {
+    return uint64_t(window.index(0)) / kBlockElements;
+  }
+
   FUSEDOPT_INLINE static BlockHeader& header_of(const Operands& row, const Window& window) {
-    return static_cast<BlockHeader*>(row.moments[2])[uint64_t(window.index(0)) / kBlockElements];
+    return static_cast<BlockHeader*>(row.moments[2])[number_of(window)];
   }
 
   FUSEDOPT_INLINE static Pack<float> from_int8(Bits code) {
@@ -147,13 +158,10 @@ class CodedMoments {
   // Returns m / sqrt(v), with v as it will be read back.
   template <bool kSpecial>
   FUSEDOPT_INLINE static Pack<float> store_v(const Operands& row, const Window& window, Grid grid,
-                                             const Value& moments) {
-    // To the nearest, v would stop decaying. With independent noise it would wander, so each
-    // element's thresholds are a golden-ratio sequence in time, which spreads them evenly.
-    const Bits phase = window.low_indices() * Bits(0xC13FA9A9) + Bits(row.c.noise.phase);
+                                             uint32_t phase, const Value& moments) {
     const Bits bits = usable_bits<kSpecial>(moments[1]);
     const Bits raised = larger(bits, Bits(grid.lowest()));
-    Bits code = (raised - Bits(grid.base()) + (phase >> (32 - grid.shift()))) >> grid.shift();
+    Bits code = (raised + Bits((phase >> (32 - grid.shift())) - grid.base())) >> grid.shift();
     Pack<float> ratio = quick_over_root(moments[0], grid.value(code));
     if constexpr (kSpecial) {
       const auto is_huge = bit_cast<uint32_t>(moments[1]) > Bits(Grid::kHuge);

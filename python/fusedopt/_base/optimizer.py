@@ -102,6 +102,7 @@ class FusedOptimizer(Optimizer):
             raise
         param_group[checkpoint.FORMAT_KEY] = 1
         self._updater.has_new_state = True
+        backward.Hooks.release(param_group["params"])
         self._follow_options([param_group])
 
     def state_dict(self) -> dict[str, Any]:
@@ -120,6 +121,8 @@ class FusedOptimizer(Optimizer):
         state = checkpoint.restored_state(
             self._rule, groups, state_dict, self._storage, self._missing_count
         )
+        if self._in_backward:
+            self._in_backward.end_round()
         graphs = self._updater.graphs
         can_replay = not graphs or graphs.load(self, groups, state, self._settings)
         self.__setstate__({"state": state, "param_groups": groups})
@@ -201,8 +204,9 @@ class FusedOptimizer(Optimizer):
             if self._in_backward:
                 ratios = updater.outcome.trust_ratios if self._in_backward.end_round() else None
                 self._in_backward.follow_groups()
+                updater.window.drain()
                 if found_inf is not None:
-                    raise RuntimeError(backward.SCALER)
+                    raise RuntimeError(f"{backward.SCALER}. A pass that has run stays applied.")
             params = [p if type(p := group["params"]) is list else list(p) for group in groups]
             updater.update(
                 groups, params, self.state, self._settings, grad_scale, found_inf, self._on_launch

@@ -132,6 +132,19 @@ def test_a_non_finite_element_does_not_touch_its_neighbours(device, bad):
     assert spoilt[7] == 1 if bad == 1e30 else spoilt[7].isnan()
 
 
+@pytest.mark.parametrize("beta1", [0.9, 0.99])
+def test_a_weight_whose_gradient_stops_comes_to_rest_beside_busy_ones(device, beta1):
+    p = torch.zeros(256, device=device)
+    optimizer = fusedopt.Adam([p], betas=(beta1, 0.999), state_dtype="int8")
+    for step in range(1500):
+        p.grad = 1 + 0.3 * torch.randn_like(p)
+        p.grad[::2] *= step < 100
+        if step == 1200:
+            before = p.clone()
+        optimizer.step()
+    assert (p - before)[::2].abs().max() < 1e-4
+
+
 def test_the_second_moment_decays_as_in_float32(device):
     p = torch.zeros(4096, device=device)
     optimizer = fusedopt.Adam([p], state_dtype="int8")

@@ -3,6 +3,7 @@ import gc
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import fusedopt
 from optimizers.memory.models import Model, made, train, twins
@@ -128,9 +129,68 @@ def test_dropping_the_optimizer_removes_its_hooks():
 def test_the_newest_optimizer_takes_over():
     model = Model()
     old, new = (made(fusedopt.AdamW, model, step_in_backward=True) for _ in range(2))
+    old.step()
     train(model, new)
     assert new.state
     assert not old.state
+    plain = made(fusedopt.AdamW, model)
+    train(model, plain)
+    assert plain.state
+
+
+def test_parameters_that_cannot_learn_or_do_not_exist_yet():
+    model = torch.nn.LazyLinear(3)
+    model.codes = torch.nn.Parameter(torch.ones(3, dtype=torch.int8), requires_grad=False)
+    optimizer = fusedopt.AdamW(model.parameters(), step_in_backward=True)
+    for is_hooked in (False, True):
+        optimizer.zero_grad()
+        model(torch.ones(2)).sum().backward()
+        assert (model.weight.grad is None) == is_hooked
+        optimizer.step()
+    assert optimizer.state[model.weight]["step"] == 2
+
+
+@pytest.mark.needs_torch(2, 4)
+def test_the_hooks_come_back_after_tensors_are_swapped():
+    model = Model()
+    optimizer = made(fusedopt.AdamW, model, step_in_backward=True)
+    weight = model.blocks[0][0].weight
+    torch.utils.swap_tensors(weight, torch.nn.Parameter(weight.detach().clone()))
+    train(model, optimizer, [0])
+    optimizer.zero_grad()
+    model(1).backward()
+    assert weight.grad is None
+
+
+def test_reentrant_passes_are_one_pass():
+    def through(*layers):
+        x = torch.ones(4, requires_grad=True)
+        for layer in layers:
+            x = checkpoint(layer, x, use_reentrant=True)
+        return x.sum()
+
+    first, second = model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(2)))
+    optimizer = fusedopt.AdamW(model.parameters(), step_in_backward=True)
+    through(first).backward()
+    with pytest.raises(RuntimeError, match="has updated nothing"):
+        through(first, second).backward()
+    assert second.weight not in optimizer.state
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="reached earlier have been updated"):
+        through(first, second, first).backward()
+    model.zero_grad()
+    through(first, second).backward()
+    assert optimizer.state[first.weight]["step"] == 3
+
+
+def test_a_checkpoint_rolls_a_pass_back():
+    model = Model()
+    optimizer = made(fusedopt.AdamW, model, step_in_backward=True)
+    saved = copy.deepcopy(optimizer.state_dict())
+    model(0).backward()
+    optimizer.load_state_dict(saved)
+    train(model, optimizer, [1])
+    assert optimizer.state[model.first.weight]["step"] == 1
 
 
 @pytest.mark.parametrize("saved", [True, False])
@@ -168,7 +228,7 @@ def test_a_grad_scaler_is_refused_before_any_update(device):
     optimizer = made(fusedopt.AdamW, model, step_in_backward=True)
     scaler, before = torch.amp.GradScaler(device), snapshot(optimizer)
     with pytest.raises(RuntimeError, match="cannot serve a GradScaler"):
-        scaler.scale(model(0)).backward()
+        (scaler.scale(model(0)) / 2).backward()
     with pytest.raises(RuntimeError, match="cannot serve a GradScaler"):
         scaler.step(optimizer)
     assert snapshot(optimizer) == before

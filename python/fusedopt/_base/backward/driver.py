@@ -24,6 +24,8 @@ BUCKET_BYTES = 192 << 20
 # With state on the host the link sets the pace, and its window needs the memory.
 _SHARE_BESIDE_A_WINDOW = 3
 
+_PARTLY_APPLIED = "Parameters that this backward pass reached earlier have been updated."
+
 
 class Stepper(Protocol):
     param_groups: list[Group]
@@ -140,12 +142,27 @@ class InBackward:
                 self._round = None  # If this fails, the next pass starts afresh.
                 self._flush(current)
                 self._round = current
-                # Reentrant checkpointing runs passes inside the nodes of another.
-                current.has_ended = torch._C._current_autograd_node() is None
                 current.callback = None
+                # Reentrant checkpointing runs passes inside the nodes of another.
+                outer = torch._C._current_autograd_node()
+                current.has_ended = outer is None
+                if outer is not None:
+                    self._watch_outer_pass(current, outer)
 
         current.callback = weakref.ref(at_the_end)
         torch.autograd.Variable._execution_engine.queue_callback(at_the_end)
+
+    def _watch_outer_pass(self, current: _Round, node: Any) -> None:
+        """A callback can be queued on it only from inside, so from the nodes that come next."""
+
+        def from_inside(_: object) -> None:
+            with self._lock:
+                for handle in handles:
+                    handle.remove()
+                if current.callback is None:
+                    self._call_back_at_the_end(current)
+
+        handles = [each.register_prehook(from_inside) for each, _ in node.next_functions if each]
 
     def _flush(self, current: _Round) -> None:
         bucket, current.bucket, current.bucket_bytes = current.bucket, [], 0
@@ -160,6 +177,10 @@ class InBackward:
             is_current = _stream_key(bucket[0][0]) == current.stream_key
             with contextlib.nullcontext() if is_current else torch.cuda.stream(current.stream):
                 self._optimizer._update_some(params)
+        except RuntimeError as error:
+            if len(current.taken) > len(bucket):
+                error.args = (str(error).replace("Nothing was changed.", _PARTLY_APPLIED),)
+            raise
         finally:
             for param, _ in bucket:
                 param.grad = None
@@ -168,11 +189,12 @@ class InBackward:
         groups = self._optimizer.param_groups
         number, place = current.places[id(param)]
         name = name_of(groups, sum(len(group["params"]) for group in groups[:number]) + place)
+        outcome = "This pass has updated nothing." if current.has_ended else _PARTLY_APPLIED
         return (
             f"a second backward pass reached {name} before step(), but step_in_backward has "
             "applied the first. Run all but the last pass of a step inside "
-            "`with optimizer.accumulating():`, and checkpoint with use_reentrant=False. "
-            "This pass has updated nothing."
+            "`with optimizer.accumulating():`, call step() after every last one, and checkpoint "
+            f"with use_reentrant=False. {outcome}"
         )
 
 

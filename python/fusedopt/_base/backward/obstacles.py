@@ -95,10 +95,23 @@ def _loss_is_a_product() -> bool:
     for frame in _frames():
         if frame.f_code is torch.autograd.backward.__code__:
             roots = frame.f_locals["tensors"]
-            nodes = [getattr(r, "grad_fn", None) for r in roots]
-            if any(node is not None and node.name().startswith("Mul") for node in nodes):
+            if any(_has_late_factor(getattr(root, "grad_fn", None)) for root in roots):
                 return True
     return False
+
+
+def _has_late_factor(node: Any, depth: int = 4) -> bool:
+    """Scaled losses may still be added up, or divided by the number of passes."""
+    if (
+        node is None
+        or not depth
+        or not node.name().startswith(("Mul", "Div", "Add", "Sum", "Mean"))
+    ):
+        return False
+    inputs = (each for each, _ in node.next_functions)
+    return node.name().startswith("Mul") or any(
+        _has_late_factor(each, depth - 1) for each in inputs
+    )
 
 
 def _frames() -> Iterator[FrameType]:
