@@ -73,7 +73,7 @@ def reference_update(kind, p, g, state, group):
 def assert_close(actual, expected, before, tolerance, what):
     """Relative to the value before as well, since the terms of an update can cancel."""
     if expected.numel():
-        error = float((exact(actual) - expected).abs().max())
+        error = float((exact(actual).to(expected.device) - expected).abs().max())
         size = float(torch.maximum(expected.abs(), before.abs()).max())
         assert error <= tolerance * size + 1e-30, f"{what} is off by {error}"
 
