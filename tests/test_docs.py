@@ -15,7 +15,6 @@ SETTINGS = {
     "README.md": """
 import torch
 model = torch.nn.Linear(4, 4)
-loss = model(torch.ones(4)).sum()
 """,
     "distributed.md": """
 import os, torch, fusedopt

@@ -88,6 +88,7 @@ def test_an_unsafe_command_is_recognized(command):
     "page",
     [
         *sorted(ROOT.glob("docs/*.md")),
+        ROOT / "README.md",
         ROOT / "ci/publish/templates/choose.html",
     ],
     ids=lambda page: page.name,
