@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
 from .. import _compat
+from .._distributed import is_elsewhere
 from .._engine import Group, Outcome, Rule, Scalar, Settings, Storage
 from . import backward, checkpoint
 from .collect import install, mend, places_in
@@ -190,7 +191,7 @@ class FusedOptimizer(Optimizer):
         """Now, and not with each parameter's first update."""
         groups = self.param_groups
         places = places_in(groups, list(map(self._settings, groups)))
-        indices = [index for index, (param, _) in enumerate(places) if wanted(param)]
+        indices = [i for i, (p, _) in enumerate(places) if wanted(p) and not is_elsewhere(p)]
         install(mend(indices, places, groups, self.state), self.state)
 
     @_compat.never_compiled

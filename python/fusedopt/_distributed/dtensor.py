@@ -17,6 +17,11 @@ def is_dtensor(value: Any) -> bool:
     return dtensor is not None and isinstance(value, dtensor)
 
 
+def is_elsewhere(value: Any) -> bool:
+    """Whether it is a DTensor whose mesh this rank is not in."""
+    return is_dtensor(value) and value.device_mesh.get_coordinate() is None
+
+
 def local(value: Any) -> Tensor:
     """A DTensor's shard on this rank. Anything else is returned as it is."""
     shard: Any = getattr(value, "_local_tensor", value)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._engine import Scalar, Squares
 from .collectives import Span, accumulate
-from .dtensor import Mesh, local
+from .dtensor import Mesh, is_elsewhere, local
 
 # A sharding numbers the Span over which a tensor is split. These stand for the other cases.
 WHOLE = 0  # This rank has every element.
@@ -41,7 +41,7 @@ class Shards:
 
     def _classify(self, param: Any) -> int:
         mesh, placements = param.device_mesh, param.placements
-        if mesh.get_coordinate() is None:
+        if is_elsewhere(param):
             return ELSEWHERE
         if not self._meshes:
             self._device = local(param).device
