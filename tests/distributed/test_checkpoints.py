@@ -6,17 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    set_model_state_dict,
-    set_optimizer_state_dict,
-)
 
-from distributed.placed import spread_like
+from distributed.resuming import advance, assert_resumes_exactly, each_other_form
 from distributed.transformer import (
     OPTIMIZERS,
     Transformer,
-    assert_same_run,
     in_groups,
     load,
     own_share,
@@ -39,19 +33,6 @@ def build(name, shard=True):
     dtype, make = RECIPES[name]
     model = Transformer().to(dtype)
     return model, make(in_groups(sharded(model) if shard else model))
-
-
-def advance(model, optimizer, steps):
-    """16-bit gradients depend on how the batch is split, so those runs get made-up ones."""
-    if model.head.weight.dtype == torch.float32:
-        train(model, optimizer, steps, own_share())
-        return
-    for step in steps:
-        torch.manual_seed(step)
-        for param in model.parameters():
-            param.grad = spread_like(torch.randn(param.shape).to(param.dtype), param)
-        optimizer.step()
-        optimizer.zero_grad()
 
 
 def save(name, folder):
@@ -79,28 +60,11 @@ def test_saved_on_two_ranks_continues_on_one_two_and_three(ranks, tmp_path, name
             torch.testing.assert_close(weights, uninterrupted, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"full_state_dict": True},
-        {"full_state_dict": True, "broadcast_from_rank0": True},
-        {"flatten_optimizer_state_dict": True},
-    ],
-    ids="+".join,
-)
+@each_other_form
 @pytest.mark.parametrize("name", ["lamb", "bf16-master"])
 @pytest.mark.parametrize("world", [2])
 def test_other_forms_of_state_dict(world, name, options):
-    first, second = build(name), build(name)
-    advance(*first, range(2))
-    weights, state = state_of(*first, **options).values()
-    if "broadcast_from_rank0" in options and dist.get_rank() != 0:
-        weights, state = {}, {}
-    set_model_state_dict(second[0], weights, options=StateDictOptions(**options))
-    set_optimizer_state_dict(*second, state, options=StateDictOptions(**options))
-    advance(*first, range(2, 4))
-    advance(*second, range(2, 4))
-    assert_same_run(second[1], first[1], tolerance=0)
+    assert_resumes_exactly(build(name), build(name), options)
 
 
 @pytest.mark.parametrize("world", [2])

@@ -6,15 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    set_model_state_dict,
-    set_optimizer_state_dict,
-)
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedopt
-from distributed.placed import spread_like
+from distributed.resuming import advance, assert_resumes_exactly, each_other_form
 from distributed.transformer import (
     Transformer,
     assert_same_run,
@@ -35,16 +30,6 @@ def build(shard=True, **options):
     model = Transformer().bfloat16()
     groups = in_groups(sharded(model) if shard else model)
     return model, fusedopt.AdamW(groups, state_dtype="int8", master_weights=True, **options)
-
-
-def advance(model, optimizer, steps):
-    """With made-up gradients, which do not depend on how a batch is split."""
-    for step in steps:
-        torch.manual_seed(step)
-        for param in model.parameters():
-            param.grad = spread_like(torch.randn(param.shape).to(param.dtype), param)
-        optimizer.step()
-        optimizer.zero_grad()
 
 
 def moments_and_weights(model, optimizer):
@@ -77,27 +62,10 @@ def test_uneven_and_empty_shards_resume_exactly_or_within_one_rounding(ranks, tm
         torch.testing.assert_close(weights, saved[1], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"full_state_dict": True},
-        {"full_state_dict": True, "broadcast_from_rank0": True},
-        {"flatten_optimizer_state_dict": True},
-    ],
-    ids="+".join,
-)
+@each_other_form
 @pytest.mark.parametrize("world", [2])
 def test_other_forms_of_state_dict(world, options):
-    first, second = build(master_bits=24), build(master_bits=24)
-    advance(*first, range(2))
-    weights, state = state_of(*first, **options).values()
-    if "broadcast_from_rank0" in options and dist.get_rank() != 0:
-        weights, state = {}, {}
-    set_model_state_dict(second[0], weights, options=StateDictOptions(**options))
-    set_optimizer_state_dict(*second, state, options=StateDictOptions(**options))
-    advance(*first, range(2, 4))
-    advance(*second, range(2, 4))
-    assert_same_run(second[1], first[1], tolerance=0)
+    assert_resumes_exactly(build(master_bits=24), build(master_bits=24), options)
 
 
 @pytest.mark.parametrize("world", [2])

@@ -37,7 +37,6 @@ def converted(param: Tensor, entry: Entry, storage: Storage) -> Entry:
     if blocks:
         *each, result[codes.HEADERS] = blocks
         result.update({key: placed_like(param, shard) for key, shard in zip(codes.CODES, each)})
-        result[codes.LENGTH] = inner(param).numel()
     return result
 
 

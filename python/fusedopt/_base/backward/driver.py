@@ -199,6 +199,6 @@ class InBackward:
 
 
 def _stream_key(param: Tensor) -> tuple[int, int] | None:
-    """Tells streams apart in a tenth of the time that it takes to make a Stream."""
+    """Tells streams apart without making a Stream for every gradient."""
     device = param.get_device()
     return (device, torch._C._cuda_getCurrentRawStream(device)) if param.is_cuda else None
