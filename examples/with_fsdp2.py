@@ -67,3 +67,7 @@ if __name__ == "__main__":
     dist.init_process_group("nccl" if on_gpus else "gloo")
     train(options.steps, options.checkpoint, torch.device("cuda" if on_gpus else "cpu"))
     dist.destroy_process_group()
+    if not on_gpus:
+        # torch's caches keep gloo's threads alive, and one that frees a tensor while Python shuts
+        # down aborts the process. A barrier does not prevent that.
+        os._exit(0)

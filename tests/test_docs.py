@@ -27,6 +27,8 @@ model, folder = torch.nn.Linear(4, 4), "checkpoint"
 model.blocks = torch.nn.ModuleList([torch.nn.Linear(4, 4)])
 """,
 }
+# A thread of gloo's that frees a tensor while Python shuts down aborts the process.
+ENDINGS = {"distributed.md": "os._exit(0)"}
 
 
 def examples(page):
@@ -34,7 +36,7 @@ def examples(page):
 
 
 def run(page, blocks, folder):
-    script = SETTINGS.get(page.name, "") + "\n".join(blocks)
+    script = "\n".join([SETTINGS.get(page.name, ""), *blocks, ENDINGS.get(page.name, "")])
     result = subprocess.run(
         [sys.executable, "-c", script], cwd=folder, capture_output=True, text=True
     )

@@ -1,6 +1,8 @@
 """Fine-tunes t5-small with Hugging Face's Trainer. It knows nothing of fusedopt."""
 
 import json
+import os
+import sys
 from pathlib import Path
 
 from transformers import (
@@ -56,3 +58,5 @@ result = {
     "optimizer": type(trainer.deepspeed.basic_optimizer).__name__,
 }
 Path("result.json").write_text(json.dumps(result))
+sys.stdout.flush()
+os._exit(0)  # A thread of gloo's that frees a tensor while Python shuts down aborts the process.

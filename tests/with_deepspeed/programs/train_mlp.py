@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import deepspeed
@@ -61,4 +62,5 @@ wanted = os.environ.get("SETUPS", "")  # A pattern for their names.
 results = {name: train(*setup) for name, setup in SETUPS.items() if re.match(wanted, name)}
 Path(f"rank{rank}.json").write_text(json.dumps(results))
 torch.distributed.barrier()
-torch.distributed.destroy_process_group()
+sys.stdout.flush()
+os._exit(0)  # A thread of gloo's that frees a tensor while Python shuts down aborts the process.
