@@ -15,17 +15,7 @@ from fusedopt.bench import timing
 from fusedopt.bench.workloads import WORKLOADS, Workload
 
 PLOT_BENCH = Path(__file__).parents[2] / "scripts" / "plot-bench"
-SMALL_RUN = [
-    "--device",
-    "cpu",
-    "--workloads",
-    "small",
-    "--steps",
-    "adamw",
-    "lamb",
-    "--peers",
-    "torch",
-]
+SMALL_RUN = ["--device=cpu", "--workloads=small", "--peers=torch", "--steps", "adamw", "lamb"]
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +59,25 @@ def test_json_stays_clean_when_a_peer_prints(monkeypatch, capfd):
     assert report["hardware"]["threads"] == 1
     assert report["versions"]["torch"] == torch.__version__
     assert "[3/3] small lamb fusedopt" in output.err
+
+
+def test_a_run_that_is_stopped_keeps_its_results(monkeypatch, tmp_path):
+    def interrupt(params, step):
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(bench.PEERS, "torch", replace(bench.PEERS["torch"], build=interrupt))
+    with pytest.raises(KeyboardInterrupt):
+        bench.main([*SMALL_RUN, "--output", str(tmp_path / "report.json")])
+    [result] = json.loads((tmp_path / "report.json").read_text())["results"]
+    assert (result["optimizer"], result["status"]) == ("fusedopt", "ok")
+
+
+def test_a_pipe_gets_one_report():
+    reading, writing = os.pipe()
+    assert bench.main([*SMALL_RUN, "--output", f"/dev/fd/{writing}"]) == 0
+    os.close(writing)
+    with open(reading) as pipe:
+        assert len(json.load(pipe)["results"]) == 3
 
 
 def test_failure_of_fusedopt_is_in_the_table_and_the_exit_status(monkeypatch, capfd):

@@ -21,8 +21,10 @@ def test_streams_are_multiples_of_one_gradient():
 def test_figures_are_relative_to_float32():
     ascent = drift.Format("torch.optim", "Adam", {"maximize": True})
     broken = drift.Format("torch.optim", "Adam", {"amsgard": True})
-    formats = {"same": drift.FLOAT32, "ascent": ascent, "broken": broken}
-    same, opposite, failed = drift.compare(formats, 5, CPU)
+    exact = drift.follow(drift.FLOAT32, 5, CPU)
+    same, opposite, failed = (
+        drift.compare(form, exact, 5, CPU) for form in (drift.FLOAT32, ascent, broken)
+    )
     assert same["streams"]["rare"] == {"drift": 0, "largest_update": 1}
     assert opposite["streams"]["spread"] == pytest.approx({"drift": 2, "largest_update": 1})
     assert (failed["status"], failed["streams"]) == ("failed", {})

@@ -17,12 +17,12 @@ from __future__ import annotations
 import argparse
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
-from .command import Parser, Report, conduct
+from .command import Parser, Report, conduct, count
 from .contenders import FUSEDOPT, PEERS, Contender
 from .device import open_device
 from .measurement import Case, measure
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return conduct(_run, format_report, options)
 
 
-def _run(options: argparse.Namespace) -> Report:
+def _run(options: argparse.Namespace) -> Iterator[Report]:
     device = open_device(options.device)
     contenders = [FUSEDOPT, *(_label(PEERS[name]) for name in options.peers)]
     cases = [
@@ -64,7 +64,7 @@ def _run(options: argparse.Namespace) -> Report:
         print(f"[{number}/{len(cases)}] {title}: ", end="", file=sys.stderr, flush=True)
         results.append(result := measure(case, device, bandwidth))
         print(result.reason or f"{result.ms:.3f} ms", file=sys.stderr)
-    return add_results(run, bandwidth, results)
+        yield add_results(run, bandwidth, results)
 
 
 def _label(peer: Contender) -> Contender:
@@ -78,7 +78,8 @@ def _label(peer: Contender) -> Contender:
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser("fusedopt.bench", __doc__)
-    parser.add_argument("--threads", type=int, metavar="N", help="CPU threads. Default: torch's")
+    parser.add_report_options()
+    parser.add_argument("--threads", type=count, metavar="N", help="CPU threads. Default: torch's")
     parser.add_filter("--workloads", [*WORKLOADS], [*WORKLOADS], "Default: all that fit in memory")
     usual = [name for name, step in STEPS.items() if step.by_default]
     parser.add_filter("--steps", [*STEPS, "all"], usual, f"Default: those up to {usual[-1]}")
@@ -89,8 +90,6 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if "all" in options.steps:
         options.steps = [*STEPS]
-    if options.threads is not None and options.threads < 1:
-        parser.error("--threads must be at least 1")
     options.peers = parser.chosen_peers(options.peers)
     return options
 

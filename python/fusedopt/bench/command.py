@@ -33,9 +33,11 @@ class Parser(argparse.ArgumentParser):
             default="cuda" if torch.cuda.is_available() else "cpu",
             help="cpu, cuda or cuda:N. Default: %(default)s",
         )
+
+    def add_report_options(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON instead of the table")
         self.add_argument(
-            "--output", type=_output, metavar="FILE", help="also write the JSON to FILE"
+            "--output", type=_output, metavar="FILE", help="also write the JSON to FILE, as it goes"
         )
 
     def add_filter(
@@ -57,26 +59,35 @@ class Parser(argparse.ArgumentParser):
         return chosen
 
 
-def save(report: Report, options: argparse.Namespace) -> None:
-    if options.output:
-        options.output.write_text(json.dumps(report, indent=1) + "\n")
+def count(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return number
 
 
 def conduct(
-    run: Callable[[argparse.Namespace], Report],
+    run: Callable[[argparse.Namespace], Iterator[Report]],
     format_report: Callable[[Report], str],
     options: argparse.Namespace,
     package_field: str = "optimizer",
 ) -> int:
-    """Prints and saves a run's report. Returns the exit status, which no peer's failure affects."""
+    """Prints and saves a run's report. Returns the exit status, which no peer's failure affects.
+
+    `run` yields the report as it grows, so that a run which is killed keeps what it has measured.
+    """
+    output: Path | None = options.output
     try:
         with _stdout_to_stderr():
-            report = run(options)
+            for report in run(options):
+                # A pipe or /dev/stdout cannot be written over, so it gets the last report alone.
+                if output and not (output.is_fifo() or output.is_symlink()):
+                    output.write_text(_as_json(report) + "\n")
     except BackendError as error:
         print(error, file=sys.stderr)
         return 1
-    print(json.dumps(report, indent=1) if options.json else format_report(report), flush=True)
-    save(report, options)
+    print(_as_json(report) if options.json else format_report(report), flush=True)
+    if output:
+        output.write_text(_as_json(report) + "\n")
     ours = (result for result in report["results"] if result[package_field] == "fusedopt")
     return int(any(result["status"] == "failed" for result in ours))
 
@@ -84,6 +95,10 @@ def conduct(
 def describe_error(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
+
+
+def _as_json(report: Report) -> str:
+    return json.dumps(report, indent=1)
 
 
 @contextlib.contextmanager

@@ -23,9 +23,9 @@ import torch
 from torch import Tensor
 
 from .._text import format_table
-from .command import Parser, Report, conduct, describe_error
+from .command import Parser, Report, conduct, count, describe_error
 from .device import open_device
-from .report import describe_machine, format_device, format_software
+from .machine import describe_machine, format_device, format_software
 
 STREAMS = ("even", "fading", "tiny", "rare", "spread", "outlier")
 # A whole number of every format's blocks, so that the streams can be the rows of one tensor.
@@ -83,25 +83,20 @@ def follow(form: Format, steps: int, device: torch.device) -> tuple[Tensor, Tens
     return weights.detach().double(), largest
 
 
-def compare(formats: dict[str, Format], steps: int, device: torch.device) -> list[Report]:
-    exact, exact_largest = follow(FLOAT32, steps, device)
-    results: list[Report] = []
-    for name, form in formats.items():
-        print(f"Taking {steps} steps with {name}", file=sys.stderr)
-        result: Report = {"optimizer": name, "status": "ok", "reason": None, "streams": {}}
-        results.append(result)
-        if form.needs_gpu and device.type != "cuda":
-            result.update(status="skipped", reason="it needs a GPU")
-            continue
-        try:
-            moved, largest = follow(form, steps, device)
-        except Exception as error:  # A peer that cannot compile must not cost the other results.
-            result.update(status="failed", reason=describe_error(error))
-            continue
-        drifts = ((moved - exact).norm(dim=1) / exact.norm(dim=1)).tolist()
-        for stream, drift, ratio in zip(STREAMS, drifts, (largest / exact_largest).tolist()):
-            result["streams"][stream] = {"drift": drift, "largest_update": ratio}
-    return results
+def compare(form: Format, exact: tuple[Tensor, Tensor], steps: int, device: torch.device) -> Report:
+    if form.needs_gpu and device.type != "cuda":
+        return {"status": "skipped", "reason": "it needs a GPU", "streams": {}}
+    try:
+        moved, largest = follow(form, steps, device)
+    except Exception as error:  # A peer that cannot compile must not cost the other results.
+        return {"status": "failed", "reason": describe_error(error), "streams": {}}
+    exact_moved, exact_largest = exact
+    drifts = ((moved - exact_moved).norm(dim=1) / exact_moved.norm(dim=1)).tolist()
+    streams = {
+        stream: {"drift": drift, "largest_update": ratio}
+        for stream, drift, ratio in zip(STREAMS, drifts, (largest / exact_largest).tolist())
+    }
+    return {"status": "ok", "reason": None, "streams": streams}
 
 
 def format_report(report: Report) -> str:
@@ -124,20 +119,23 @@ def format_report(report: Report) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser("fusedopt.bench.drift", __doc__)
+    parser.add_report_options()
     parser.add_peers(PEERS, [name for name in PEERS if importlib.util.find_spec(name)])
-    parser.add_argument("--steps", type=int, default=2000, help="default: %(default)s")
+    parser.add_argument("--steps", type=count, default=2000, help="default: %(default)s")
     options = parser.parse_args(arguments)
-    if options.steps < 1:
-        parser.error("--steps must be at least 1")
     options.peers = parser.chosen_peers(options.peers)
     return conduct(_run, format_report, options)
 
 
-def _run(options: argparse.Namespace) -> Report:
+def _run(options: argparse.Namespace) -> Iterator[Report]:
     formats = {"fusedopt": FUSEDOPT, **{name: PEERS[name] for name in options.peers}}
     device = open_device(options.device).torch
-    run = describe_machine(device, formats)
-    return {**run, "steps": options.steps, "results": compare(formats, options.steps, device)}
+    report = {**describe_machine(device, formats), "steps": options.steps, "results": []}
+    exact = follow(FLOAT32, options.steps, device)
+    for name, form in formats.items():
+        print(f"Taking {options.steps} steps with {name}", file=sys.stderr)
+        report["results"].append({"optimizer": name, **compare(form, exact, options.steps, device)})
+        yield report
 
 
 if __name__ == "__main__":

@@ -1,39 +1,16 @@
-"""The results of a run with the machine that gave them, as JSON data and as a table."""
+"""The times of optimizer steps, as JSON data and as a table."""
 
 from __future__ import annotations
 
-import importlib.metadata
-import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import torch
 
-from .._cpu import cpu_name
-from .._loader import load_backend, name_of
 from .._text import format_table
 from .command import Report
+from .machine import describe_machine, format_device, format_software
 from .measurement import Case, Result
-
-
-def describe_machine(device: torch.device, packages: Iterable[str]) -> Report:
-    on_gpu = device.type == "cuda"
-    backend = load_backend((device.index,) if on_gpu else ())
-    return {
-        "format": 1,
-        "hardware": {
-            "device": str(device),
-            "name": torch.cuda.get_device_name(device) if on_gpu else cpu_name(),
-            "cpu": cpu_name(),
-            "cpu_isa": backend.cpu_isa(),
-            "threads": torch.get_num_threads(),
-        },
-        "backend": name_of(backend),
-        "versions": {
-            "python": platform.python_version(),
-            **{package: _version_of(package) for package in sorted({"torch", *packages})},
-        },
-    }
 
 
 def describe_run(device: torch.device, cases: Sequence[Case]) -> Report:
@@ -48,18 +25,6 @@ def describe_run(device: torch.device, cases: Sequence[Case]) -> Report:
 
 def add_results(run: Report, bandwidth: float, results: Sequence[Result]) -> Report:
     return {**run, "copy_bytes_per_second": bandwidth, "results": [asdict(r) for r in results]}
-
-
-def format_device(report: Report) -> str:
-    hardware = report["hardware"]
-    if hardware["device"] == "cpu":
-        return f"{hardware['name']} ({hardware['cpu_isa']}, {hardware['threads']} threads)"
-    return str(hardware["name"])
-
-
-def format_software(report: Report) -> str:
-    versions = (f"{name} {version}" for name, version in report["versions"].items())
-    return ", ".join([f"backend {report['backend']}", *versions])
 
 
 def format_report(report: Report) -> str:
@@ -88,12 +53,3 @@ def format_report(report: Report) -> str:
             format_table(rows, right_aligned=range(4, 9)),
         ]
     )
-
-
-def _version_of(package: str) -> str:
-    if package in ("torch", "fusedopt"):  # torch's metadata on PyPI leaves out its CUDA.
-        return str(importlib.import_module(package).__version__)
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"

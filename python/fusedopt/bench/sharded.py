@@ -6,7 +6,6 @@ one call on an idle device returns. On the CPU, where that includes the arithmet
 
 from __future__ import annotations
 
-import argparse
 import os
 import statistics
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from .command import Parser
 from .contenders import FUSEDOPT, PEERS, Contender
 from .device import Device, open_device
 from .model import Model
@@ -38,17 +38,14 @@ class _Holder(nn.Module):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m fusedopt.bench.sharded", description=__doc__)
+    parser = Parser("fusedopt.bench.sharded", __doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="gpt2")
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
     options = parser.parse_args(arguments)
-    device = open_device(torch.device(options.device))
+    device = open_device(options.device)
 
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ[variable] = "lo"  # There is nobody else to reach.
-    backend = "nccl" if options.device == "cuda" else "gloo"
+    backend = "nccl" if options.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
     try:
         _print_times(WORKLOADS[options.workload], device)

@@ -12,7 +12,7 @@ from __future__ import annotations
 import argparse
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
 
@@ -20,9 +20,9 @@ import torch
 
 from ... import _compat
 from ..._text import format_table
-from ..command import Parser, Report, conduct, save
+from ..command import Parser, Report, conduct, count
 from ..device import open_device
-from ..report import describe_machine, format_device, format_software
+from ..machine import describe_machine, format_device, format_software
 from .measurement import Bench, Result
 from .models import MODELS, Batch
 from .recipes import BARE, PEERS, RECIPES
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return conduct(_run, format_report, _parse(arguments), package_field="package")
 
 
-def _run(options: argparse.Namespace) -> Report:
+def _run(options: argparse.Namespace) -> Iterator[Report]:
     device = open_device(options.device)
     cap = options.gpu_memory and 1e9 * options.gpu_memory
     if cap:
@@ -54,8 +54,7 @@ def _run(options: argparse.Namespace) -> Report:
             results = bench.measure(model, recipe)
             print(*(r.reason or f"{r.ms:.1f} ms" for r in results), sep=", ", file=sys.stderr)
             report["results"] += map(asdict, results)
-            save(report, options)  # A run can be long, and the next recipe may exhaust the host.
-    return report
+            yield report
 
 
 def format_report(report: Report) -> str:
@@ -89,6 +88,7 @@ def _row(result: Result, bare: Result) -> list[str]:
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser("fusedopt.bench.training", __doc__)
+    parser.add_report_options()
     parser.add_filter("--models", MODELS, [], "Default: llama-1b on a GPU, tiny on the CPU")
     parser.add_argument(
         "--batches",
@@ -99,7 +99,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_filter("--recipes", RECIPES, RECIPES, "Default: all")
     parser.add_peers(PEERS, [name for name, peer in PEERS.items() if find_spec(peer.package)])
-    parser.add_argument("--steps", type=int, default=4, help="timed steps. Default: %(default)s")
+    parser.add_argument("--steps", type=count, default=4, help="timed steps. Default: %(default)s")
     parser.add_argument(
         "--gpu-memory", type=float, metavar="GB", help="the most that torch may take of the GPU"
     )
@@ -108,8 +108,6 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     on_gpu = options.device.type == "cuda"
     if _compat.RELEASE < (2, 1) or not find_spec("transformers"):
         parser.error("this needs torch 2.1 or later, and: pip install transformers")
-    if options.steps < 1:
-        parser.error("--steps must be at least 1")
     if options.gpu_memory is not None and not (on_gpu and 0 < options.gpu_memory < math.inf):
         parser.error("--gpu-memory needs a GPU, and a number of GB above 0")
     options.peers = parser.chosen_peers(options.peers)
