@@ -27,8 +27,6 @@ LINKS = "https://example.org/wheels/"
 CATALOG = replace(read_catalog(), links=LINKS)
 TORCH_2_11 = torch_build("2.11.0+cu130", True, "13.0", TURING_TO_BLACKWELL)
 CONDA = torch_build("2.1.2.post300", cxx11_abi=True)
-
-
 PIP = "pip install --no-index --no-deps"
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fusedopt
+from fusedopt.info.layout import format_report
 from fusedopt.info.trial import step_failure
 from loader.facts import WORKING
 
@@ -14,12 +15,10 @@ SEGFAULTS = "import os, signal; os.kill(os.getpid(), signal.SIGSEGV)"
 
 def info(site, **variables):
     """Returns the report and its text."""
-    processes = [
-        site.python("-m", "fusedopt.info", *flag, **variables) for flag in (["--json"], [])
-    ]
-    for process in processes:
-        assert process.returncode == 0, process.stderr
-    return json.loads(processes[0].stdout), processes[1].stdout
+    process = site.python("-m", "fusedopt.info", "--json", **variables)
+    assert process.returncode == 0, process.stderr
+    report = json.loads(process.stdout)
+    return report, format_report(report)
 
 
 def check(site):
@@ -46,6 +45,7 @@ def test_machine_without_a_driver(site):
     for fact in ["sm_61 sm_70", "compute_70", "GNU 11.4.0", "2.11.0+cu130", "avx2 kernels"]:
         assert fact in text
     assert " fusedopt-cu130-torch211==" in text
+    assert site.python("-m", "fusedopt.info").stdout == f"{text}\n"
 
 
 def test_served_gpu_with_the_best_wheel(site):

@@ -23,6 +23,7 @@ def ops(_deepspeed_installed):
     fusedopt.deepspeed.enable()
     import deepspeed
 
+    # So that status() still says to other tests that the hook is off.
     sys.meta_path[:] = [
         finder
         for finder in sys.meta_path

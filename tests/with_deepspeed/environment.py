@@ -6,7 +6,6 @@ import site
 import socket
 import subprocess
 import sys
-import sysconfig
 import venv
 from importlib import metadata
 from pathlib import Path
@@ -17,6 +16,9 @@ from fusedopt.deepspeed._startup import FILE_NAME
 # All that is on the PATH: what DeepSpeed and its dependencies call to look at the machine.
 TOOLS = ["bash", "df", "env", "file", "hostname", "lscpu", "nvidia-smi", "sh", "uname", "which"]
 _NOT_INHERITED = {"CC", "CXX", "CUDA_PATH", "FUSEDOPT_DEEPSPEED", "PYTHONNOUSERSITE"}
+# Read before any test runs, since frameworks leave variables of their own behind.
+_INHERITED = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+_reservations = []
 
 
 class Environment:
@@ -24,9 +26,7 @@ class Environment:
         self.folder = Path(folder)
         venv.create(self.folder, symlinks=True, system_site_packages=reads_user_site)
         self.python = self.folder / "bin" / "python"
-        self.site_packages = Path(sysconfig.get_path("purelib", vars={"base": str(self.folder)}))
-        if not self.site_packages.is_dir():
-            self.site_packages = next(self.folder.glob("lib/python*/site-packages"))
+        (self.site_packages,) = self.folder.glob("lib/python*/site-packages")
         if shares_packages:
             (self.site_packages / "shared.pth").write_text("\n".join(_lines_that_share_packages()))
         for tool in TOOLS:
@@ -35,10 +35,11 @@ class Environment:
 
     def variables(self, **more):
         return {
-            **{name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
+            **_INHERITED,
             "PATH": str(self.folder / "bin"),
             "CUDA_HOME": str(self.folder / "no-toolkit"),  # Or torch would guess one.
             "TORCH_EXTENSIONS_DIR": str(self.folder / "extensions"),
+            "GLOO_SOCKET_IFNAME": "lo",  # The host's own name may not resolve.
             "PYTHONUSERBASE": str(self.folder / "user"),
             **more,
         }
@@ -75,13 +76,16 @@ def before(release):
     return numbers(metadata.version("deepspeed")) < numbers(release)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def reserved_port():
+    """It stays bound, so no other process is handed it. torch's store may still listen there."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    _reservations.append(reservation)
+    return reservation.getsockname()[1]
 
 
 def single_rank():
     """The variables that a launcher would set for a job of one process."""
     ranks = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_SIZE": "1"}
-    return {**ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return {**ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved_port())}

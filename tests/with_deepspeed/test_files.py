@@ -1,9 +1,10 @@
 """async_io and pin_memory, called as DeepSpeed calls them. These need no DeepSpeed."""
 
+import contextlib
 import errno
 import os
 import resource
-import signal
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -41,8 +42,16 @@ def locked(handle):
 
 
 def contents(path, dtype=torch.float32):
-    with open(path, "rb") as file:
-        return torch.frombuffer(bytearray(file.read()), dtype=dtype)
+    return torch.frombuffer(bytearray(Path(path).read_bytes()), dtype=dtype)
+
+
+def is_open(path):
+    status = os.stat(path)
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # It may have been closed since.
+            if os.path.samestat(os.fstat(int(descriptor)), status):
+                return True
+    return False
 
 
 @pytest.mark.parametrize("count", [1, 128, 1001, SEVERAL_PIECES, SEVERAL_PIECES + 3])
@@ -110,27 +119,25 @@ def test_a_missing_file_is_named_at_once(handle, path):
 def test_a_short_file_is_named_and_the_other_transfers_finish(handle, path):
     written, long, fitting = torch.randn(256), torch.zeros(512), torch.zeros(256)
     handle.sync_pwrite(written, path)
-    descriptors = len(os.listdir("/proc/self/fd"))
     handle.async_pread(long, path)
     handle.async_pread(fitting, path)
+    assert is_open(path)
     with pytest.raises(OSError, match=r"read 2048 bytes.*ends after 1024 bytes.*0\.tensor\.swp"):
         handle.wait()
     assert torch.equal(fitting, written)
-    assert len(os.listdir("/proc/self/fd")) == descriptors
+    assert not is_open(path)
     assert handle.sync_pread(fitting, path) == 1
 
 
 def test_a_write_that_runs_out_of_room_is_named(handle, path):
     """A limit on the size of files cuts a write short as a full disk does, and fails the next."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
         with pytest.raises(OSError, match=r"could not write.*0\.tensor\.swp") as caught:
             handle.sync_pwrite(torch.zeros(1 << 19), path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
     assert caught.value.errno == errno.EFBIG
 
 

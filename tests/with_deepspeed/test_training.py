@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from with_deepspeed.environment import before, free_port, single_rank
+from with_deepspeed.environment import before, reserved_port, single_rank
 
 pytestmark = pytest.mark.usefixtures("_deepspeed_installed")
 
@@ -50,7 +50,7 @@ def test_trainer_finetunes_t5_under_zero2_offload(hooked):
 def test_two_ranks_train_under_the_deepspeed_launcher(hooked):
     (hooked.folder / "hosts").write_text("localhost slots=2\n")
     launcher = ["-m", "deepspeed.launcher.runner", "--hostfile=hosts", "--no_ssh_check"]
-    launcher += ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    launcher += ["--master_addr=127.0.0.1", f"--master_port={reserved_port()}"]
     output = hooked.run(*launcher, PROGRAMS / "train_mlp.py", **ON_THE_CPU).stdout
     assert output.count(ANNOUNCEMENT) == 2
     for rank in range(2):
@@ -98,7 +98,7 @@ def test_without_the_hook_the_same_script_fails(environment):
 def test_the_hook_reaches_the_processes_of_other_launchers(hooked, launcher):
     script = hooked.folder / "script.py"
     script.write_text("import deepspeed; deepspeed.ops.op_builder.FusedAdamBuilder().load()")
-    output = hooked.run("-m", *launcher.format(port=free_port()).split(), script, **ON_THE_CPU)
+    output = hooked.run("-m", *launcher.format(port=reserved_port()).split(), script, **ON_THE_CPU)
     assert output.stdout.count(ANNOUNCEMENT) == (2 if "nproc" in launcher else 1)
 
 
