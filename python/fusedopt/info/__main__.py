@@ -7,8 +7,9 @@ import json
 import sys
 from collections.abc import Sequence
 
+from .findings import gather
 from .layout import format_report
-from .report import build_report, gather
+from .report import build_report
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,76 +1,20 @@
-"""Turns what was found into verdicts, problems and fixes. The report is what `--json` prints."""
+"""The report, as `--json` prints it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from importlib import metadata
+from dataclasses import asdict, replace
 from typing import Any
 
 from .._cpu import cpu_name
-from .._loader.advice import advise, fix_for, system_obstacle, torch_obstacle
-from .._loader.backends import Backend, find_backends
-from .._loader.catalog import Catalog, read_catalog
-from .._loader.choice import FORCING_VARIABLE, Choice, Verdict, choose
-from .._loader.loading import cause_of, forced_backend
-from .._loader.machine import Driver, Gpu, Machine, dotted, major_minor, read_driver, read_machine
+from .._loader.advice import advise, system_obstacle, torch_obstacle
+from .._loader.choice import Verdict
+from .._loader.machine import Gpu
 from ..deepspeed import status as deepspeed_status
-from .trial import IMPORTING_TORCH, Trial, devices_of, run_trial
+from .findings import Findings
+from .problems import device_problem, general_problems
+from .trial import devices_of
 
 Report = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Problem:
-    summary: str
-    cause: Sequence[str]
-    fix: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Findings:
-    backends: Sequence[Backend]
-    catalog: Catalog
-    driver: Driver | None
-    machine: Machine  # With all of the driver's GPUs.
-    forced: str | None
-    trial: Trial
-
-    def narrowed(self, gpus: tuple[Gpu, ...]) -> Machine:
-        return replace(self.machine, gpus=gpus)
-
-    def choice(self, gpus: tuple[Gpu, ...]) -> Choice:
-        """What the loader does for an optimizer on these GPUs."""
-        failures: dict[str, str] = {}
-        if self.trial.loading and self.trial.crash:
-            failures[self.trial.loading] = self.trial.crash
-        for device, its_gpus in devices_of(self.driver).items():
-            if set(its_gpus) <= set(gpus):
-                failures |= self.trial.failures.get(device, {})
-        return choose(self.backends, self.narrowed(gpus), self.forced, failures)
-
-
-def gather(take_steps: bool) -> Findings:
-    backends, driver = find_backends(), read_driver()
-    trial = run_trial(backends, driver, take_steps)
-    machine = read_machine(trial.torch)
-    if driver:
-        machine = replace(machine, driver_cuda=driver.cuda, gpus=driver.gpus)
-    if trial.torch is None:
-        machine = replace(machine, broken_torch=_torch_on_disk())
-    return Findings(backends, read_catalog(), driver, machine, forced_backend(), trial)
-
-
-def _torch_on_disk() -> str | None:
-    try:
-        return dotted(major_minor(metadata.version("torch")))
-    except (
-        metadata.PackageNotFoundError,
-        OSError,
-        TypeError,
-        ValueError,
-    ):  # Or its metadata is damaged.
-        return None
 
 
 def build_report(findings: Findings) -> Report:
@@ -87,11 +31,11 @@ def build_report(findings: Findings) -> Report:
     backends = [_describe_backend(verdict) for verdict in verdicts]
 
     unserved_system = system_obstacle(machine)
-    problems = _general_problems(findings, choice)
+    problems = general_problems(findings, choice)
     diagnose = machine.torch is not None and not unserved_system
     devices = []
     for device, its_gpus in devices_of(driver).items():
-        problem = _device_problem(findings, device, its_gpus) if diagnose else None
+        problem = device_problem(findings, device, its_gpus) if diagnose else None
         problems += [problem] if problem else []
         served = not (problem or unserved_system or trial.crash or trial.bad_setting)
         devices.append(_describe_device(findings, device, its_gpus, served))
@@ -157,47 +101,3 @@ def _describe_wheel(findings: Findings, gpus: tuple[Gpu, ...]) -> Report:
     as_good = any(backend.linked or not advice.linked for backend in usable)
     steps = () if as_good and not torch_obstacle(machine) else advice.steps
     return {"name": advice.wheel, "steps": steps}
-
-
-def _general_problems(findings: Findings, choice: Choice) -> list[Problem]:
-    trial, driver = findings.trial, findings.driver
-    if reason := system_obstacle(findings.machine):
-        steps = advise(findings.machine, findings.catalog).steps
-        return [Problem(f"{findings.machine.system} is not served", [reason], steps)]
-    problems = []
-    if defect := findings.catalog.defect:
-        problems.append(Problem("The installation is damaged", [defect], ["reinstall fusedopt"]))
-    if trial.bad_setting:
-        problems.append(Problem("A setting is wrong", [trial.bad_setting], ["correct or unset it"]))
-    if trial.torch_error or trial.activity == IMPORTING_TORCH:
-        fix = advise(findings.machine, findings.catalog).steps
-        problems.append(
-            Problem("torch cannot be imported", [trial.torch_error or trial.crash or ""], fix)
-        )
-    elif trial.crash:
-        fix = ("reinstall torch and the fusedopt wheels; if it happens again, report this output",)
-        if trial.loading and choice.backend:
-            fix += (f"until then, set {FORCING_VARIABLE}={choice.backend.name}",)
-        problems.append(Problem("The trial run did not finish", [trial.crash], fix))
-    if driver and driver.error:
-        fix = ("check that nvidia-smi works; after an update of the driver, reboot",)
-        problems.append(Problem("The NVIDIA driver does not start", [driver.error], fix))
-    if trial.rocm_gpus:
-        cause = ["torch is a ROCm build, and fusedopt's GPU kernels are for CUDA"]
-        fix = ("use torch.optim on them; parameters on the CPU are served",)
-        problems.append(Problem("AMD GPUs cannot be served", cause, fix))
-    return problems
-
-
-def _device_problem(findings: Findings, device: str, gpus: tuple[Gpu, ...]) -> Problem | None:
-    machine, choice = findings.narrowed(gpus), findings.choice(gpus)
-    summary = f"{gpus[0] if gpus else 'The CPU'} cannot be served"
-    cause = [] if choice.backend else cause_of(choice, findings.forced)
-    if reason := torch_obstacle(machine):
-        return Problem(summary, [reason, *cause], advise(machine, findings.catalog).steps)
-    if cause:
-        return Problem(summary, cause, fix_for(choice, machine, findings.catalog, findings.forced))
-    if failure := findings.trial.steps.get(device):
-        fix = "check that torch alone can compute on this device; if it can, report this output"
-        return Problem(summary, [f"a real step failed: {failure}"], [fix])
-    return None
