@@ -10,7 +10,7 @@ import venv
 from importlib import metadata
 from pathlib import Path
 
-from fusedopt.deepspeed._recognition import numbers
+from fusedopt.deepspeed._recognition import version_key
 from fusedopt.deepspeed._startup import FILE_NAME
 
 # All that is on the PATH: what DeepSpeed and its dependencies call to look at the machine.
@@ -73,7 +73,7 @@ def _lines_that_share_packages():
 
 def before(release):
     """Whether the installed DeepSpeed is older."""
-    return numbers(metadata.version("deepspeed")) < numbers(release)
+    return version_key(metadata.version("deepspeed")) < version_key(release)
 
 
 def reserved_port():

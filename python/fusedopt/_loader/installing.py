@@ -1,20 +1,14 @@
-"""Words the steps that install a wheel. No command here can touch torch or ask a package index."""
+"""Words the steps that install a wheel. None can touch torch or ask an index for our names."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
 
 from .catalog import Catalog, Wheel
 from .machine import Machine
 
 # --no-index also sets aside the indexes in pip's configuration, where anyone may own our names.
 _PIP = "pip install --no-index --no-deps"
-
-
-def pip_command(links: str, requirements: Sequence[str], again: bool = False) -> str:
-    options = "--force-reinstall --find-links" if again else "--find-links"
-    return f"{_PIP} {options} {shlex.join([links, *requirements])}"
 
 
 def install_steps(
@@ -27,13 +21,15 @@ def install_steps(
 ) -> tuple[str, ...]:
     names = ["fusedopt", wheel.name] if with_base else [wheel.name]
     requirements = [f"{name}=={machine.fusedopt}" for name in names]
+    options = "--force-reinstall --find-links" if again else "--find-links"
+    install = f"{_PIP} {options} {shlex.join([catalog.links or 'wheelhouse', *requirements])}"
     if catalog.links:
-        return (pip_command(catalog.links, requirements, again),)
+        return (install,)
     build = f"scripts/build-wheels {wheel.name.removeprefix('fusedopt-')} --python {machine.python}"
     where = "in fusedopt's source tree"
     if wheel.processor != "x86_64":
         build, where = f"{build} --arch {wheel.processor}", f"on an x86-64 machine, {where}"
-    return f"{where}, run {build}", pip_command("wheelhouse", requirements, again)
+    return f"{where}, run {build}", install
 
 
 def source_build_step(machine: Machine) -> str:

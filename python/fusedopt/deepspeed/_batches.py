@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._engine import Columns, Entry, Group, Outcome, Rule, Scalar, Settings, State, Update
-from ._kernels import rate_of, run, writing
+from ._kernels import rate_of, run, with_copies
 
 SettingsAt = Callable[[Group, float], Settings]  # For a group, at a count.
 
@@ -78,7 +78,7 @@ class CountedBatch:
             indices = [len(self._entries) + i for i in places]
             self._columns.append(Columns(len(self._rates), indices, share))
             self._rates.append(rate_of(group["lr"]))
-            self._settings.append(writing(share, settings))
+            self._settings.append(with_copies(share, settings))
         self._entries += entries
         return True
 

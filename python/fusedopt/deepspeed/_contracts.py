@@ -15,13 +15,13 @@ class Contract:
     op: str
     builder: str
     kernel_file: str  # Under ops/csrc.
-    kernels: str  # A pattern for the first lines of the definitions that say what the op does.
+    definitions: str  # A pattern for the first lines of those there that say what the op does.
     kernel: str  # Their digest in the newest release.
     caller: str = ""  # The module under deepspeed that passes the op bare numbers, if one does.
     functions: str = ""  # A pattern for the names that it calls with them.
-    calls: tuple[str, ...] = ()
+    calls: tuple[str, ...] = ()  # The digests of those calls, over all releases.
     optimizer: str = ""  # The class in that module, if the op is an optimizer's.
-    steps: tuple[str, ...] = ()  # The `step` methods that the op's shortcut is equivalent to.
+    steps: tuple[str, ...] = ()  # The digests of the `step` methods that its shortcut equals.
     on_gpu: bool = False
 
 
@@ -30,7 +30,7 @@ CONTRACTS = (
         op="fused_adam",
         builder="FusedAdamBuilder",
         kernel_file="adam/multi_tensor_adam.cu",
-        kernels=r"struct AdamFunctor|void multi_tensor_adam_cuda",
+        definitions=r"struct AdamFunctor|void multi_tensor_adam_cuda",
         kernel="05f423d9147e",
         caller="ops.adam.fused_adam",
         functions=r"multi_tensor_applier|multi_tensor_adam",
@@ -43,7 +43,7 @@ CONTRACTS = (
         op="cpu_adam",
         builder="CPUAdamBuilder",
         kernel_file="adam/cpu_adam_impl.cpp",
-        kernels=r"void Adam_Optimizer::Step_1|void adamw_rollback_inplace",
+        definitions=r"void Adam_Optimizer::Step_1|void adamw_rollback_inplace",
         kernel="e891c6a93bb3",
         caller="ops.adam.cpu_adam",
         functions=r"create_adam|adam_update\w*|adam_rollback",
@@ -62,7 +62,7 @@ CONTRACTS = (
         op="fused_lamb",
         builder="FusedLambBuilder",
         kernel_file="lamb/fused_lamb_cuda_kernel.cu",
-        kernels=r"__global__ void lamb_cuda_kernel_part|void fused_lamb_cuda",
+        definitions=r"__global__ void lamb_cuda_kernel_part|void fused_lamb_cuda",
         kernel="80a360dd7fa5",
         caller="ops.lamb.fused_lamb",
         functions=r"lamb",
@@ -75,7 +75,7 @@ CONTRACTS = (
         op="fused_lion",
         builder="FusedLionBuilder",
         kernel_file="lion/multi_tensor_lion.cu",
-        kernels=r"struct LionFunctor|void multi_tensor_lion_cuda",
+        definitions=r"struct LionFunctor|void multi_tensor_lion_cuda",
         kernel="c3e37d499162",
         caller="ops.lion.fused_lion",
         functions=r"multi_tensor_applier|multi_tensor_lion",
@@ -88,7 +88,7 @@ CONTRACTS = (
         op="cpu_lion",
         builder="CPULionBuilder",
         kernel_file="lion/cpu_lion_impl.cpp",
-        kernels=r"void Lion_Optimizer::Step_1",
+        definitions=r"void Lion_Optimizer::Step_1",
         kernel="509cef550e65",
         caller="ops.lion.cpu_lion",
         functions=r"create_lion|lion_update\w*",
@@ -100,7 +100,7 @@ CONTRACTS = (
         op="cpu_adagrad",
         builder="CPUAdagradBuilder",
         kernel_file="adagrad/cpu_adagrad.cpp",
-        kernels=r"void Adagrad_Optimizer::Step_1",
+        definitions=r"void Adagrad_Optimizer::Step_1",
         kernel="49096d38c874",
         caller="ops.adagrad.cpu_adagrad",
         functions=r"create_adagrad|adagrad_update\w*",
@@ -112,7 +112,7 @@ CONTRACTS = (
         op="async_io",
         builder="AsyncIOBuilder",
         kernel_file="aio/py_lib/py_ds_aio.cpp",
-        kernels=r"PYBIND11_MODULE",
+        definitions=r"PYBIND11_MODULE",
         kernel="8bdd24549236",
         caller="runtime.swap_tensor.utils",
         functions=r"async_p(read|write)",
@@ -122,14 +122,14 @@ CONTRACTS = (
         op="pin_memory",
         builder="PinMemoryBuilder",
         kernel_file="pin_memory/py_ds_pin_memory.cpp",
-        kernels=r"PYBIND11_MODULE",
+        definitions=r"PYBIND11_MODULE",
         kernel="8cd50bdc58fd",
     ),
     Contract(
         op="utils",
         builder="UtilsBuilder",
         kernel_file="utils/py_ds_utils.cpp",
-        kernels=r"PYBIND11_MODULE",
+        definitions=r"PYBIND11_MODULE",
         kernel="f08204b9fb11",
     ),
 )

@@ -26,6 +26,8 @@ _OPTIONS = (
 
 
 def warn_when_built_on_our_groups(kind: Any, op: str) -> None:
+    if op not in _RULES:
+        return
     own_init = kind.__init__
 
     @functools.wraps(own_init)
@@ -45,8 +47,7 @@ def warn_when_built_on_our_groups(kind: Any, op: str) -> None:
                 ", ".join(losses),
             )
 
-    if op in _RULES:
-        kind.__init__ = init
+    kind.__init__ = init
 
 
 def _is_ours(group: object) -> bool:

@@ -16,7 +16,7 @@ def rate_of(lr: Any) -> Scalar:
     return lr if isinstance(lr, Tensor) else float(lr)
 
 
-def writing(columns: Mapping[str, object], settings: Settings) -> Settings:
+def with_copies(columns: Mapping[str, object], settings: Settings) -> Settings:
     """The settings that also write the 16-bit copies, if the columns have any."""
     if "mirror" not in columns:
         return settings
@@ -47,7 +47,7 @@ def update(
     given = [Columns(0, list(range(len(params))), columns)]
     stand_ins: dict[tuple[str, int], Tensor] = {}
     while True:
-        attempt = Update(rule, [rate_of(lr)], [writing(columns, settings)], columns=given)
+        attempt = Update(rule, [rate_of(lr)], [with_copies(columns, settings)], columns=given)
         if (outcome := run(attempt, grad_scale)) is not None:
             break
         for index, role, fault in attempt.refusals:

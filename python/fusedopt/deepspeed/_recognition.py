@@ -21,7 +21,7 @@ def contracts_of(package: Path, version: str) -> list[Contract]:
     return [
         contract
         for contract in CONTRACTS
-        if numbers(version) > numbers(NEWEST)
+        if version_key(version) > version_key(NEWEST)
         or any((folder / f"{contract.op}.py").exists() for folder in (builders, builders / "cpu"))
     ]
 
@@ -34,7 +34,7 @@ def objection(contract: Contract, package: Path, version: str) -> str | None:
             if not calls or not calls.issubset(contract.calls):
                 caller = contract.optimizer or contract.caller
                 return f"{caller} calls it in a way that fusedopt does not know"
-        if numbers(OLDEST) <= numbers(version) <= numbers(NEWEST):
+        if version_key(OLDEST) <= version_key(version) <= version_key(NEWEST):
             return None
         if kernel_digest(contract, package) != contract.kernel:
             return f"its kernel is not that of a known release ({OLDEST} to {NEWEST})"
@@ -62,7 +62,7 @@ def call_digests(contract: Contract, package: Path) -> set[str]:
 
 def kernel_digest(contract: Contract, package: Path) -> str:
     text = (package / "ops" / "csrc" / contract.kernel_file).read_text(encoding="utf-8")
-    definitions = re.findall(rf"^(?:{contract.kernels}).*?^}}", text, re.MULTILINE | re.DOTALL)
+    definitions = re.findall(rf"^(?:{contract.definitions}).*?^}}", text, re.MULTILINE | re.DOTALL)
     return _digest("".join(re.sub(r"//.*", "", "\n".join(definitions)).split()))
 
 
@@ -72,7 +72,7 @@ def step_digest(source: str) -> str:
     return _digest("\n".join(line for line in lines if line.strip()[:1] not in ("", "#")))
 
 
-def numbers(version: str) -> list[int]:
+def version_key(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 

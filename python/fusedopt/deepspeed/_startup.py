@@ -24,13 +24,14 @@ def renewal(path: Path) -> str | None:
     return "python -m fusedopt.deepspeed enable" + " --user" * (path.parent in _user_site())
 
 
-def install(for_user: bool = False) -> Path:
+def install(for_user: bool) -> None:
     """Writes the file into the environment, or into the user's own site folder if it must."""
     folders = [*([] if for_user else [Path(sysconfig.get_path("purelib"))]), *_user_site()]
     failures = []
     for folder in folders:
         try:
-            return _write(folder / FILE_NAME, _text())
+            _write(folder / FILE_NAME, _text())
+            return
         except OSError as error:
             failures.append(f"cannot write to {folder} ({error.strerror})")
     if not _user_site():
@@ -51,7 +52,7 @@ def _text() -> str:
     )
 
 
-def _write(path: Path, text: str) -> Path:
+def _write(path: Path, text: str) -> None:
     """In one move, since other processes may be starting."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".fusedopt-") as scratch:
@@ -59,4 +60,3 @@ def _write(path: Path, text: str) -> Path:
         draft.write_text(text, encoding="ascii")
         draft.chmod(0o644)
         draft.replace(path)
-    return path

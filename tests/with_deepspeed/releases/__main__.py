@@ -16,7 +16,7 @@ from pathlib import Path
 from unearth import PackageFinder
 
 from fusedopt.deepspeed._contracts import NEWEST, OLDEST
-from fusedopt.deepspeed._recognition import contracts_of, kernel_digest, numbers
+from fusedopt.deepspeed._recognition import contracts_of, kernel_digest, version_key
 from with_deepspeed.releases.reading import faults_of
 
 
@@ -27,8 +27,8 @@ def sources(folder, wanted):
     index = os.environ.get("PIP_INDEX_URL", configured).split()
     finder = PackageFinder(index_urls=index, no_binary=["deepspeed"])
     links = {each.version: each.link for each in finder.find_all_packages("deepspeed")}
-    in_range = [v for v in links if numbers(OLDEST) <= numbers(v) <= numbers(NEWEST)]
-    for version in sorted(wanted or in_range, key=numbers):
+    in_range = [v for v in links if version_key(OLDEST) <= version_key(v) <= version_key(NEWEST)]
+    for version in sorted(wanted or in_range, key=version_key):
         if version not in links:
             sys.exit(f"The index has no source of DeepSpeed {version}")
         if not (folder / version).exists():

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..._engine import Scalar, Settings, Storage, rules
 from .._kernels import update
-from .._recognition import numbers
+from .._recognition import version_key
 from .base import Op, check_copy, host_decay, write_copy
 
 _STORAGE = Storage(("exp_avg_sq",), count_key=None)
@@ -18,7 +18,7 @@ class CpuAdagradOp(Op):
     def __init__(self, version: str) -> None:
         super().__init__(version)
         # Those releases divide the gradient without its decay by the root of a sum that has it.
-        self.decay_in_sum_only = numbers(version) < numbers("0.19.8")
+        self.decay_in_sum_only = version_key(version) < version_key("0.19.8")
 
     def create_adagrad(
         self, optimizer: int, lr: Scalar, eps: float, weight_decay: float, should_log: bool, /

@@ -13,7 +13,7 @@ class Op:
     name: ClassVar[str]
 
     def __init__(self, version: str) -> None:
-        self.version = version  # DeepSpeed's.
+        """An op whose arithmetic differs between releases goes by DeepSpeed's version."""
 
     def __getattr__(self, function: str) -> NoReturn:
         raise AttributeError(
