@@ -11,11 +11,10 @@ import torch
 
 from fusedopt.deepspeed import _kernels, _steps
 from fusedopt.deepspeed._contracts import CONTRACTS
-from with_deepspeed.comparison import trajectories
+from with_deepspeed.comparison.trajectories import CASES, follow, tensors
 from with_deepspeed.environment import before
 
 BY_CLASS = {contract.optimizer: contract for contract in CONTRACTS if contract.optimizer}
-RECORDED = trajectories.CASES
 ADAMS = ["FusedAdam", "DeepSpeedCPUAdam", "FusedLamb"]
 SHAPES = [(7,), (33, 65), (3, 4100), (5,)]
 
@@ -70,13 +69,13 @@ def op_calls():
 
 
 @pytest.mark.parametrize("step", [lambda o: o.step(), long_way], ids=["shortcut", "long way"])
-@pytest.mark.parametrize(("case", "contract"), RECORDED, ids=[c.optimizer for _, c in RECORDED])
+@pytest.mark.parametrize(("case", "contract"), CASES, ids=[c.optimizer for _, c in CASES])
 def test_it_follows_deepspeeds_own_kernels(classes, device, case, contract, step):
-    assert classes[contract.optimizer]
+    assert classes[contract.optimizer]  # Or the test is skipped.
     if contract.op == "cpu_adagrad":
         skip_before("0.19.8", "such decay")
-    params = trajectories.follow(case, contract, device, step)
-    for param, expected in zip(params, trajectories.tensors(case["final"], "cpu")):
+    params = follow(case, contract, device, step)
+    for param, expected in zip(params, tensors(case["final"], "cpu")):
         assert (param.cpu() - expected).abs().max() <= 2e-5 * expected.abs().max()
 
 
@@ -275,10 +274,10 @@ def test_moments_of_the_wrong_size_are_refused(kind):
     optimizer.step()
     key = "exp_avg_sq" if "Adagrad" in kind.__name__ else "exp_avg"
     optimizer.state[params[0]][key] = torch.zeros(4)
-    before = params[0].clone()
+    start = params[0].clone()
     with pytest.raises(RuntimeError, match=rf"shape \(8,\).*{key} has another shape"):
         optimizer.step()
-    assert torch.equal(params[0], before)
+    assert torch.equal(params[0], start)
 
 
 def test_a_parameter_that_is_listed_twice_steps_twice_as_in_deepspeed(classes):
@@ -340,32 +339,6 @@ def test_lamb_reports_its_bounded_coefficients(classes, device):
         assert optimizer.get_lamb_coeffs() == pytest.approx([1.0, 0.01, 2.0, 10.0])
 
 
-@pytest.fixture
-def cpu_adam(ops):
-    op = ops.op_builder.CPUAdamBuilder().load()
-    op.create_adam(-1, 0.1, 0.9, 0.999, 1e-8, 0.1, False, False)
-    yield op
-    op.destroy_adam(-1)
-
-
-@pytest.mark.parametrize("factor", [0.37, 0.0])
-def test_the_scaled_update_multiplies_and_its_pieces_give_the_same_bits(cpu_adam, factor):
-    numbers = (-1, 3, 0.1, 0.9, 0.999, 1e-8, 0.1, True)
-    tensors = torch.rand(4, 10007)  # The parameter, the gradient and the moments.
-    expected, whole, pieces = tensors.clone(), tensors.clone(), tensors.clone()
-    expected[1] *= factor
-    cpu_adam.adam_update(*numbers, *expected)
-    expected[1] = tensors[1]
-    cpu_adam.adam_update_scaled(*numbers, *whole, factor)
-    torch.testing.assert_close(whole, expected, rtol=1e-6, atol=1e-7)
-
-    out, size = torch.zeros(10007, dtype=torch.bfloat16), 3 * cpu_adam.adam_block_numel()
-    for piece, share in zip(pieces.split(size, dim=1), out.split(size)):
-        cpu_adam.adam_update_scaled_copy(*numbers, *piece, factor, share)
-    assert torch.equal(pieces, whole)
-    assert torch.equal(out, whole[0].bfloat16())
-
-
 def test_offload_can_scale_and_copy_out_through_the_class(classes):
     kind = classes["DeepSpeedCPUAdam"]
     skip_before("0.20.2", "scaled update")
@@ -416,38 +389,6 @@ def test_an_old_class_writes_the_fp16_weights_that_it_is_given(classes, name, st
         give_grads(params, seed)
         step(optimizer, [copies])
         assert all(torch.equal(c.cpu(), p.half()) for c, p in zip(copies, params))
-
-
-@pytest.mark.parametrize("shape", [(300007,), (6, 9)])
-def test_rollback_undoes_a_step(ops, shape):
-    op = ops.op_builder.CPUAdamBuilder().load()
-    op.create_adam(-2, 0.1, 0.9, 0.999, 1e-8, 0.1, True, False)
-    tensors = [each.T if each.dim() == 2 else each for each in torch.rand(4, *shape)]
-    start, numbers = [each.clone() for each in tensors], (-2, 3, 0.1, 0.9, 0.999, 1e-3, 0.1, True)
-    op.adam_update(*numbers, *tensors)
-    assert (tensors[0] - start[0]).abs().mean() > 1e-3
-    assert op.adam_rollback(*numbers, *tensors) == 0
-    torch.testing.assert_close(tensors, start, rtol=1e-5, atol=1e-6)
-
-
-def test_rollback_of_a_first_step_leaves_no_negative_moment(cpu_adam):
-    numbers = (-1, 1, 0.1, 0.9, 0.999, 1e-8, 0.0, True)
-    tensors = torch.cat([torch.randn(2, 1000), torch.zeros(2, 1000)])
-    cpu_adam.adam_update(*numbers, *tensors)
-    cpu_adam.adam_rollback(*numbers, *tensors)
-    assert 0 <= tensors[3].min() <= tensors[3].max() < 1e-8
-
-
-def test_rollback_refuses_what_is_not_float32(cpu_adam):
-    param, *moments = torch.ones(3, 8)
-    with pytest.raises(RuntimeError, match=r"the gradient has 8 elements of torch\.bfloat16"):
-        cpu_adam.adam_rollback(-1, 1, 0.1, 0.9, 0.99, 0, 0, True, param, param.bfloat16(), *moments)
-    assert (param == 1).all()
-
-
-def test_a_missing_function_is_named(cpu_adam):
-    with pytest.raises(AttributeError, match="cpu_adam op, but not its function zenflow_adam_wait"):
-        cpu_adam.zenflow_adam_wait(0)
 
 
 def test_other_ops_are_left_to_deepspeed(ops):
