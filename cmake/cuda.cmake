@@ -73,7 +73,9 @@ endif()
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # kernels.cmake links the static one by its path.
-list(JOIN host_flags "," joined_host_flags)
+# Some of them hold paths, which nvcc would split at a space.
+list(TRANSFORM host_flags REPLACE "^(.* .*)$" "\"\\1\"" OUTPUT_VARIABLE quoted_host_flags)
+list(JOIN quoted_host_flags "," joined_host_flags)
 set(cuda_flags --fmad=false --threads=0 -Wno-deprecated-gpu-targets -Xfatbin=-compress-all
                -Xcompiler=${joined_host_flags})
 if(FUSEDOPT_WERROR)
