@@ -7,7 +7,8 @@ set(kernels_compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 # The rules say where to fuse a multiply and an add; see kernel/pack.h.
 set(arithmetic_flags -ffp-contract=off -fno-math-errno)
 
-add_library(fusedopt_kernels STATIC csrc/core/chunks.cpp csrc/core/plan.cpp csrc/cpu/dispatch.cpp csrc/cpu/executor.cpp
+add_library(fusedopt_kernels STATIC csrc/core/chunks.cpp csrc/core/plan.cpp
+                                    csrc/cpu/dispatch.cpp csrc/cpu/executor.cpp
                                     csrc/cpu/thread_pool.cpp csrc/kernel/rules.cpp)
 target_compile_options(fusedopt_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${arithmetic_flags}>")
 
@@ -29,9 +30,9 @@ endif()
 
 target_link_libraries(fusedopt_kernels INTERFACE ${static_cudart} pthread dl rt)
 if(kernels_cuda)
-  target_sources(fusedopt_kernels PRIVATE csrc/cuda/conveyor.cpp csrc/cuda/device.cpp csrc/cuda/executor.cu
-                                          csrc/cuda/graphs.cpp csrc/cuda/pinned.cpp
-                                          csrc/cuda/staging.cpp)
+  target_sources(fusedopt_kernels PRIVATE csrc/cuda/conveyor.cpp csrc/cuda/device.cpp
+                                          csrc/cuda/executor.cu csrc/cuda/graphs.cpp
+                                          csrc/cuda/pinned.cpp csrc/cuda/staging.cpp)
   target_include_directories(fusedopt_kernels SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(fusedopt_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
 else()

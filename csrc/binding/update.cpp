@@ -32,25 +32,25 @@ size_t length_of(py::handle list) {
 
 }  // namespace
 
-// Reading a tensor is a chain of cache misses, so parameters go through in chunks: first find the
-// chunk's tensors, then prefetch them all, then read them. find() returns false to pass one over.
+// Reading a tensor is a chain of cache misses, so parameters go through in runs: first find the
+// run's tensors, then prefetch them all, then read them. find() returns false to pass one over.
 template <class Find, class Read>
-void Update::in_chunks(size_t count, Find find, Read read) {
-  constexpr size_t kChunk = 16;
+void Update::read_prefetched(size_t count, Find find, Read read) {
+  constexpr size_t kRunLength = 16;
   const Reader::Scope scope;
-  std::array<Candidate, kChunk> chunk;
-  std::array<PyObject*, kChunk * kRoles> present;
+  std::array<Candidate, kRunLength> run;
+  std::array<PyObject*, kRunLength * kRoles> present;
   for (size_t next = 0; next < count;) {
     still_to_come_ = count - next;
     size_t size = 0, found = 0;
-    for (; size < kChunk && next < count; ++next) {
-      if (!find(next, chunk[size])) continue;
-      for (PyObject* tensor : chunk[size++].tensors) {
+    for (; size < kRunLength && next < count; ++next) {
+      if (!find(next, run[size])) continue;
+      for (PyObject* tensor : run[size++].tensors) {
         if (tensor) __builtin_prefetch(present[found++] = tensor);
       }
     }
     Reader::prefetch(present.data(), found);
-    for (size_t i = 0; i < size; ++i) read(chunk[i]);
+    for (size_t i = 0; i < size; ++i) read(run[i]);
   }
 }
 
@@ -78,7 +78,7 @@ void Update::add_params(const py::list& lists, const py::dict& state) {
     read_entry(entries.next_if_for(param), *storage, found.tensors);
     return true;
   };
-  in_chunks(count, find, [&](Candidate& found) {
+  read_prefetched(count, find, [&](Candidate& found) {
     ByRole& tensors = found.tensors;
     Fault grad_fault;
     if (!reader_.read_grad(tensors[kParam], builder_.grad(), grad_fault)) return;
@@ -106,7 +106,7 @@ void Update::add_columns(uint32_t group, const py::list& indices, const py::dict
     }
     return true;
   };
-  in_chunks(indices.size(), find, [&](const Candidate& found) {
+  read_prefetched(indices.size(), find, [&](const Candidate& found) {
     add(found, reader_.read(found.tensors[kGrad], builder_.grad()), sharding);
   });
 }

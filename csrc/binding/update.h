@@ -40,7 +40,7 @@ class Update {
   };
 
   template <class Find, class Read>
-  void in_chunks(size_t count, Find find, Read read);
+  void read_prefetched(size_t count, Find find, Read read);
   const Storage& storage_of(uint32_t group);
   void add(const Candidate& candidate, Fault grad_fault, int sharding);
   Part& part_for(int device, int sharding, bool streams);

@@ -49,7 +49,8 @@ const char* best_instruction_set();  // Whatever FUSEDOPT_CPU_ISA says.
 
 namespace cuda {
 
-// Streams state that lives on the host through a window of the GPU's memory.
+// Streams state that lives on the host through a window of the GPU's memory. Drain it between two
+// updates of the same state: nothing else makes the second read what the first wrote back.
 class HostLink {
  public:
   virtual ~HostLink() = default;

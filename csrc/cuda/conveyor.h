@@ -4,7 +4,8 @@
 //   caller's stream   waits for that, and runs the kernel
 //   outbound stream   waits for that, writes the slot back, and frees it
 //
-// State depends on no gradient, so the inbound stream runs ahead of the caller's by a whole window.
+// State depends on no gradient, so the inbound stream can run ahead of the caller's: by a whole
+// window, if the host has queued that much.
 #pragma once
 
 #include <cuda_runtime_api.h>

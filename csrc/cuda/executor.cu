@@ -1,6 +1,6 @@
 // Runs an update on one GPU: upload, [gradient norm], prepare, and then each batch's kernels.
-// Nothing here waits for the device, and the number of launches does not depend on the number of
-// tensors.
+// Nothing here waits for the device. The number of launches does not depend on the number of
+// tensors, though state on the host takes one for each chunk.
 #include <algorithm>
 #include <map>
 #include <mutex>

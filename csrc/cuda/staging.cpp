@@ -27,8 +27,7 @@ struct StagingSlot {
 
 namespace {
 
-// Holds as many buffers as there have ever been updates in flight, which CUDA's launch queue
-// bounds.
+// Grows to the most updates that were ever in flight, which CUDA's launch queue bounds.
 class Pool {
  public:
   StagingSlot* take(size_t bytes) {

@@ -2,8 +2,7 @@
 //
 // The host runs ahead of the GPU, so a buffer must stay unchanged until it has been read. The
 // upload kernel says so by clearing flags in the buffer itself, which takes no event and no CUDA
-// call. A captured graph reads its buffer on every replay, and owns it until the graph is
-// destroyed.
+// call. A captured graph reads its buffer on every replay, and owns it for as long as it lives.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -85,8 +85,7 @@ struct Window {
   // A block of 8-bit moments belongs to half a warp.
   FUSEDOPT_INLINE bool leads() const { return threadIdx.x % (kWarpSize / 2) == 0 && has(0); }
 
-  // Both blocks of a warp take one branch. Ragged windows are rare, and always take the general
-  // one.
+  // Both blocks of a warp take one branch. Ragged windows are rare, and take the general one.
   FUSEDOPT_INLINE bool anywhere(bool is_so) const {
     return !kWhole || __any_sync(kAllLanes, is_so);
   }

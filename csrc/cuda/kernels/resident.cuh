@@ -1,6 +1,6 @@
 // A layer-wise rule in one launch, for tensors whose update direction fits in the shared memory of
 // the whole GPU. The moments are then read once instead of twice: at most 32 bytes per float32,
-// against 40 for two passes.
+// against 40 for two passes. It is built only for Fixed variants whose moments are floats.
 //
 // G worker blocks stay resident and take tiles in turn. Each posts a tile's sums and keeps its
 // direction in a ring of K slots. To free a slot it moves that tile's weights, for which it needs

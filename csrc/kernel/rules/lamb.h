@@ -14,7 +14,7 @@ struct Lamb : Adam {
   static constexpr int kMostMoments = kMoments;
   static constexpr bool kLayerwise = true;
 
-  // Each takes three kernels.
+  // Fewer than Adam's, since each takes up to three kernels.
   using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Master, AnyCoded>;
 
   struct Numbers {

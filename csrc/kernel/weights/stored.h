@@ -1,6 +1,6 @@
 // A format of weights is a pair of functions between float32 and the bits of two arrays:
 //
-//   join(stored)                          the weights
+//   join(stored)                           the weights
 //   split(weights, extra_dtype, rounding)  what to store
 #pragma once
 
