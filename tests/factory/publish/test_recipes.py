@@ -16,9 +16,12 @@ PYTHON = "{}.{}".format(*sys.version_info)
 OURS = ["fusedopt", "fusedopt_cu130_torch211"]
 
 
-def recipe(language):
+def recipe(language, version):
+    """The manual's example, for this Python and this version of fusedopt."""
     (text,) = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/wheels.md").read_text(), re.S)
-    return text.replace("3.12", PYTHON).replace("cp312", f"cp{PYTHON.replace('.', '')}")
+    text = text.replace("3.12", PYTHON)
+    tag = f"cp{PYTHON.replace('.', '')}"
+    return re.sub(r"-[^-]+-cp312-cp312-", f"-{version}-{tag}-{tag}-", text)
 
 
 @pytest.fixture
@@ -38,9 +41,12 @@ def run(tmp_path, shipped, sources):
     with index.serve(tmp_path) as url:
         project = tmp_path / "project"
         project.mkdir()
-        (project / "requirements.txt").write_text(recipe("text"))
-        ours = recipe("toml").replace("https://example.org/fusedopt", f"{url}/ours/site")
-        (project / "pyproject.toml").write_text(ours)
+        (project / "requirements.txt").write_text(recipe("text", sources.version))
+        (project / "pyproject.toml").write_text(
+            recipe("toml", sources.version).replace(
+                "https://example.org/fusedopt", f"{url}/ours/site"
+            )
+        )
         env = {
             "WHEELS": f"{url}/ours",
             "PIP_CONFIG_FILE": os.devnull,

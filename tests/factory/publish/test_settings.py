@@ -1,6 +1,5 @@
 import pytest
 
-from ci import ROOT
 from ci.__main__ import main
 from ci.publish import index
 
@@ -8,12 +7,12 @@ HOME = 'home: {repository: "https://example.org/team/repo", site: "https://team.
 
 
 @pytest.fixture
-def problems(world, shipped, tmp_path, monkeypatch, capsys):
+def problems(world, tmp_path, monkeypatch, capsys):
     """What is wrong after a test has spoilt one setting of a good set."""
-    rows = (ROOT / "matrix.yaml").read_text().partition("\ntoolkits:")[2]
-    world.matrix.write_text(f"{HOME}\ntoolkits:{rows}")
-    for pair in shipped.pairs():
-        (tmp_path / pair.torch.variant / "torch").mkdir(parents=True, exist_ok=True)
+    world.build()
+    other_build = '  - {torch: "2.1", cuda: "11.7", toolkit: "11.8"}'
+    world.matrix.write_text(f"{world.matrix.read_text()}{other_build}\n{HOME}")
+    (tmp_path / "cu117/torch").mkdir(parents=True)
 
     def check():
         status = main(["preflight", f"--matrix={world.matrix}"])
@@ -45,6 +44,6 @@ def test_wheels_that_would_not_know_their_site_are_not_built(world, problems):
 
 
 def test_a_torch_index_that_lacks_a_build(problems, tmp_path):
-    (tmp_path / "cu118/torch").rmdir()
+    (tmp_path / "cu117/torch").rmdir()
     (problem,) = problems()
-    assert "offers no torch for cu118" in problem
+    assert "offers no torch for cu117" in problem
