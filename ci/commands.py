@@ -65,7 +65,7 @@ def sdist(matrix: Matrix, options: Namespace) -> None:
 
 def step(matrix: Matrix, options: Namespace) -> None:
     """Install built wheels by name beside their torch, with no compiler, and take steps."""
-    targets, version = _selection(matrix, options), Sources.read(ROOT).version
+    targets, version = _selection(matrix, options), _version()
     for target in targets:
         if not (options.wheelhouse / target.filename(version)).exists():
             fix = f"scripts/build-wheels --only {target.label}"
@@ -90,7 +90,7 @@ def step(matrix: Matrix, options: Namespace) -> None:
 def audit(matrix: Matrix, options: Namespace) -> None:
     """Check that the wheelhouse holds the chosen wheels and no others, and audit each."""
     targets = _selection(matrix, options)
-    release.check_whole(options.wheelhouse, targets, Sources.read(ROOT).version)
+    release.check_whole(options.wheelhouse, targets, _version())
     _audit(targets, options)
 
 
@@ -100,7 +100,7 @@ def index(matrix: Matrix, options: Namespace) -> None:
         wheels = indexes.release_links(options.releases)  # audited before they were released
     else:
         wheels = indexes.wheelhouse_links(options.wheelhouse)
-        version = Sources.read(ROOT).version
+        version = _version()
         known = {target.filename(version): target for target in matrix.wheels}
         if strays := [wheel.filename for wheel in wheels if wheel.filename not in known]:
             raise FactoryError(f"{strays[0]} is no wheel of this matrix and version; remove it")
@@ -119,7 +119,7 @@ def generate(matrix: Matrix, options: Namespace) -> None:
 def jobs(matrix: Matrix, options: Namespace) -> None:
     """Print the workflows' job matrices as GitHub step outputs."""
     if options.tag:
-        release.check_tag(options.tag, Sources.read(ROOT).version)
+        release.check_tag(options.tag, _version())
     if stale := generated.outdated(matrix, ROOT):
         names = " and ".join(path.name for path in stale)
         raise FactoryError(f"{names} must follow the matrix; run `ci/factory generate`")
@@ -131,13 +131,13 @@ def jobs(matrix: Matrix, options: Namespace) -> None:
 
 def preflight(matrix: Matrix, options: Namespace) -> None:
     """Check the settings that a release needs, on GitHub and in the environment."""
-    settings.check(matrix, Repository())
+    settings.check(matrix, Repository(), _version())
     print("the settings allow a release")
 
 
 def publish(matrix: Matrix, options: Namespace) -> None:
     """Upload a whole release to GitHub, and then make it public. Run it again to resume."""
-    version = Sources.read(ROOT).version
+    version = _version()
     files = _release_files(matrix, options)
     github.publish(Repository(), version, files)
     print(f"v{version} is public, with {len(files)} files")
@@ -189,6 +189,10 @@ def _selection(matrix: Matrix, options: Namespace) -> list[Target]:
     ]
 
 
+def _version() -> str:
+    return Sources.read(ROOT).version
+
+
 def _sources(matrix: Matrix) -> Sources:
     return readme.with_absolute_links(Sources.read(ROOT), matrix)
 
@@ -210,7 +214,7 @@ def _audit(targets: Sequence[Target], options: Namespace) -> None:
 
 
 def _release_files(matrix: Matrix, options: Namespace) -> list[Asset]:
-    version = Sources.read(ROOT).version
+    version = _version()
     release.check_whole(options.wheelhouse, matrix.wheels, version)
     source = sdists.filename(version)
     if not (options.wheelhouse / source).exists():

@@ -15,6 +15,7 @@ jobs:
   preflight:
     runs-on: ubuntu-24.04
     permissions:
+      actions: read
       contents: read
       pages: read
     environment: pypi

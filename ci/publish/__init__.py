@@ -1,1 +1,3 @@
 """Takes finished wheels to their users."""
+
+TIMEOUT_SECONDS = 300  # for any one request

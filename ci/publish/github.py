@@ -8,18 +8,36 @@ from packaging.version import Version
 
 from ci import FactoryError
 from ci.publish.assets import Asset
-from ci.publish.github_api import ATTEMPTS, Interrupted, Repository, backoff
+from ci.publish.github_api import RETRIES, Interrupted, Repository, backoff
 
 
 def publish(repository: Repository, version: str, files: Sequence[Asset]) -> None:
     """Each attempt starts from what GitHub holds, so any run resumes where another one stopped."""
-    for attempt in range(ATTEMPTS):
+    retries, fewest_missing = 0, len(files)
+    while True:
         try:
-            return _complete(repository, _find_or_draft(repository, version), files)
+            release = _find(repository, version) or _draft(repository, version)
+            if not release["draft"]:
+                return _check_unchanged(repository, release, files)
+            missing = _clear_out(repository, release, files)
+            if len(missing) < fewest_missing:  # Among hundreds of uploads, a few will break.
+                retries, fewest_missing = 0, len(missing)
+            for asset in missing:
+                _upload(repository, release, asset)
+            return _make_public(repository, release, files)
         except Interrupted as error:
-            print(f"{error}; pausing for {backoff(attempt):.0f} s", flush=True)
-            time.sleep(backoff(attempt))
-    raise FactoryError("GitHub keeps failing. The draft is kept; run this again to resume")
+            if retries == RETRIES:
+                advice = "GitHub keeps failing. The draft is kept; run this again to resume"
+                raise FactoryError(f"{error}\n{advice}") from None
+            print(f"{error}; pausing for {backoff(retries):.0f} s", flush=True)
+            time.sleep(backoff(retries))
+            retries += 1
+
+
+def is_public_and_empty(repository: Repository, version: str) -> bool:
+    """So it is when the tag comes from publishing a release on GitHub's site."""
+    release = _find(repository, version)
+    return release is not None and not release["draft"] and not _assets(repository, release)
 
 
 def released_assets(repository: Repository) -> list[Asset]:
@@ -30,34 +48,33 @@ def released_assets(repository: Repository) -> list[Asset]:
         Asset.of_github(asset)
         for release in {each["id"]: each for each in final[:1] + public[:1]}.values()
         for asset in _assets(repository, release)
-        if asset["name"].endswith((".whl", ".tar.gz"))
     ]
 
 
-def _find_or_draft(repository: Repository, version: str) -> dict[str, Any]:
+def _find(repository: Repository, version: str) -> dict[str, Any] | None:
+    releases = repository.listing("/releases")  # Asking by the tag would miss a draft.
+    return next((each for each in releases if each["tag_name"] == f"v{version}"), None)
+
+
+def _draft(repository: Repository, version: str) -> dict[str, Any]:
     tag = f"v{version}"
-    for release in repository.listing("/releases"):  # Asking by the tag would miss a draft.
-        if release["tag_name"] == tag:
-            return release
     if repository.get(f"/git/ref/tags/{tag}") is None:
         raise FactoryError(f"the repository has no tag {tag}; push it first")
     fields = {"tag_name": tag, "name": tag, "draft": True, "generate_release_notes": True}
-    fields["prerelease"] = Version(version).is_prerelease
     return dict(repository.write("POST", f"{repository.url}/releases", json=fields).json())
 
 
-def _complete(repository: Repository, release: dict[str, Any], files: Sequence[Asset]) -> None:
-    if not release["draft"]:
-        return _check_unchanged(repository, release, files)
-    for asset in _clear_out(repository, release, files):
-        _upload(repository, release, asset)
+def _make_public(repository: Repository, release: dict[str, Any], files: Sequence[Asset]) -> None:
     if missing := _clear_out(repository, release, files):
         raise Interrupted(f"GitHub did not keep {missing[0].filename} as it was sent")
-    repository.write("PATCH", release["url"], json={"draft": False})
+    fields = {"draft": False, "prerelease": Version(release["tag_name"]).is_prerelease}
+    repository.write("PATCH", release["url"], json=fields)
 
 
 def _assets(repository: Repository, release: dict[str, Any]) -> list[dict[str, Any]]:
-    return list(repository.listing(f"/releases/{release['id']}/assets"))
+    """Its wheels and sdists. Whatever else a maintainer has attached is not ours to touch."""
+    attached = repository.listing(f"/releases/{release['id']}/assets")
+    return [each for each in attached if each["name"].endswith((".whl", ".tar.gz"))]
 
 
 def _is_copy_of(held: dict[str, Any], asset: Asset) -> bool:

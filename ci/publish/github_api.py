@@ -9,9 +9,9 @@ from typing import Any
 import requests
 
 from ci import FactoryError
+from ci.publish import TIMEOUT_SECONDS
 
-ATTEMPTS = 6
-TIMEOUT_SECONDS = 300
+RETRIES = 5
 
 _SECONDS_BETWEEN_WRITES = 1  # GitHub allows 80 a minute
 _FIRST_BACKOFF_SECONDS = 60  # what it asks for when it names no time
@@ -50,12 +50,12 @@ class Repository:
         return _checked(self._send(method, url, **arguments))
 
     def _send(self, method: str, url: str, **arguments: Any) -> requests.Response:
-        for attempt in range(ATTEMPTS):
+        for attempt in range(RETRIES + 1):
             try:
                 response = self._session.request(method, url, timeout=TIMEOUT_SECONDS, **arguments)
             except requests.RequestException as error:
                 raise Interrupted(f"{method} {url} did not finish: {error}") from None
-            if not _is_rate_limit(response):
+            if attempt == RETRIES or not _is_rate_limit(response):
                 break
             seconds = _seconds_asked_for(response) or backoff(attempt)
             print(f"GitHub asks for a pause; waiting {seconds:.0f} s", flush=True)

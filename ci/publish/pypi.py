@@ -22,8 +22,8 @@ from twine.settings import Settings
 
 from ci import FactoryError
 from ci.matrix import PROJECT, Matrix
+from ci.publish import TIMEOUT_SECONDS
 from ci.publish.assets import Asset
-from ci.publish.github_api import TIMEOUT_SECONDS
 
 NEW_PROJECTS_A_DAY = 4
 

@@ -7,11 +7,17 @@ import requests
 
 from ci import FactoryError
 from ci.matrix import Matrix
-from ci.publish.github_api import TIMEOUT_SECONDS, Repository
+from ci.publish import TIMEOUT_SECONDS, github
+from ci.publish.github_api import Repository
 
 
-def check(matrix: Matrix, repository: Repository) -> None:
-    problems = [*_home(matrix, repository), *_torch_index(matrix), *_pypi_token()]
+def check(matrix: Matrix, repository: Repository, version: str) -> None:
+    problems = [
+        *_home(matrix, repository),
+        *_release(repository, version),
+        *_torch_index(matrix),
+        *_pypi(repository),
+    ]
     if problems:
         raise FactoryError("\n- ".join(["a release could not finish:", *problems]))
 
@@ -29,6 +35,11 @@ def _home(matrix: Matrix, repository: Repository) -> Iterator[str]:
             yield f"write `home: {{{row}}}` in {matrix.document.path.name}, and generate"
 
 
+def _release(repository: Repository, version: str) -> Iterator[str]:
+    if github.is_public_and_empty(repository, version):
+        yield f"v{version} is already public, with no wheels; delete that release, and keep its tag"
+
+
 def _torch_index(matrix: Matrix) -> Iterator[str]:
     index = os.environ.get("TORCH_INDEX", "").strip().rstrip("/")
     if not index:
@@ -43,6 +54,9 @@ def _torch_index(matrix: Matrix) -> Iterator[str]:
             return
 
 
-def _pypi_token() -> Iterator[str]:
+def _pypi(repository: Repository) -> Iterator[str]:
+    workflow = repository.get("/actions/workflows/pypi.yml")
+    if not workflow or workflow["state"] != "active":
+        yield "enable the workflow pypi.yml, which GitHub disables after 60 days without activity"
     if not os.environ.get("TWINE_PASSWORD", "").startswith("pypi-"):
         yield "give the environment `pypi` the secret PYPI_TOKEN, a token for a whole PyPI account"

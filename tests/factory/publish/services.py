@@ -61,6 +61,7 @@ class GitHub:
         self.tags, self.releases, self.assets, self.contents = set(), [], {}, {}
         self.facts = {"private": False, "html_url": "https://example.org/team/repo"}
         self.pages = {"build_type": "workflow", "html_url": "https://team.example.org/repo/"}
+        self.pypi_workflow = {"state": "active"}
         self.writes, self.refusals, self.uploads = [], 0, []
         self.mishap = lambda number: None  # what goes wrong with that upload
         self.held_when_published = None
@@ -82,6 +83,8 @@ class GitHub:
                 return 200, self.facts
             case "GET", ["pages"] if self.pages:
                 return 200, self.pages
+            case "GET", ["actions", "workflows", "pypi.yml"]:
+                return 200, self.pypi_workflow
             case "GET", ["git", "ref", "tags", tag] if tag in self.tags:
                 return 200, {}
             case "GET", ["releases"]:
@@ -89,7 +92,7 @@ class GitHub:
             case "GET", ["releases", release, "assets"]:
                 return self._page(path, query, self.assets[int(release)])
             case "POST", ["releases"]:
-                return 201, self._create(path, json.loads(body))
+                return 201, self.create(**json.loads(body))
             case "PATCH", ["releases", release]:
                 (found,) = (each for each in self.releases if each["id"] == int(release))
                 found.update(json.loads(body))
@@ -108,9 +111,10 @@ class GitHub:
         more = ("Link", f'<{self.url}/{path}?per_page={size}&page={page + 1}>; rel="next"')
         return 200, items[(page - 1) * size : page * size], *[more] * (page * size < len(items))
 
-    def _create(self, path, fields):
+    def create(self, **fields):
         number = next(self.ids)
-        url = f"{self.url}/{path}/{number}"
+        url = f"{self.url}/repos/team/repo/releases/{number}"
+        fields = {"prerelease": False, **fields}
         self.releases.insert(
             0, {"id": number, "url": url, "upload_url": url + "/assets{?name}", **fields}
         )

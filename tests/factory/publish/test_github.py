@@ -29,9 +29,17 @@ def test_a_broken_upload_costs_that_file_at_most(world, mishap, resent):
     assert len(world.github.uploads) == len(files) + resent
 
 
-def test_an_outage_leaves_a_draft_that_the_next_run_completes(world, capsys):
+def test_a_release_that_makes_progress_is_never_given_up(world):
     files = world.build()
-    world.github.mishap = lambda number: "bad gateway" if number > 2 else None
+    world.github.mishap = lambda number: "bad gateway" if number % 3 else None
+    assert world.run("publish") == 0
+    assert sorted(world.github.held_when_published) == files
+
+
+@pytest.mark.parametrize("mishap", ["bad gateway", "cut short"])
+def test_an_outage_leaves_a_draft_that_the_next_run_completes(world, capsys, mishap):
+    files = world.build()
+    world.github.mishap = lambda number: mishap if number > 2 else None
     assert world.run("publish") == 1
     assert "run this again to resume" in capsys.readouterr().err
     assert world.github.releases[0]["draft"]
@@ -48,6 +56,15 @@ def test_a_prerelease_is_marked(world, version):
     world.build(version)
     assert world.run("publish") == 0
     assert world.github.releases[0]["prerelease"]
+
+
+def test_a_draft_made_by_hand_keeps_its_files_and_is_marked(world):
+    files = world.build("0.2.0rc1")
+    draft = world.github.create(tag_name="v0.2.0rc1", draft=True)
+    world.github.assets[draft["id"]].append({"name": "notes.pdf"})
+    assert world.run("publish") == 0
+    assert sorted(world.github.held_when_published) == [*files, "notes.pdf"]
+    assert (draft["draft"], draft["prerelease"]) == (False, True)
 
 
 def test_a_public_release_is_never_changed(world, capsys):

@@ -29,11 +29,20 @@ def test_good_settings_pass(problems):
     assert problems() == []
 
 
+@pytest.mark.parametrize(("draft", "assets"), [(True, []), (False, [{"name": "fusedopt.whl"}])])
+def test_a_release_may_be_run_again(world, problems, draft, assets):
+    release = world.github.create(tag_name="v1.0", draft=draft)
+    world.github.assets[release["id"]] = assets
+    assert problems() == []
+
+
 def test_every_missing_setting_is_named_at_once(world, problems, monkeypatch):
     world.github.pages, world.github.facts["private"] = None, True
+    world.github.pypi_workflow["state"] = "disabled_inactivity"
+    world.github.create(tag_name="v1.0", draft=False)
     monkeypatch.setenv("TORCH_INDEX", "")
     monkeypatch.delenv("TWINE_PASSWORD")
-    wanted = ["not public", "turn Pages on", "TORCH_INDEX", "PYPI_TOKEN"]
+    wanted = ["not public", "Pages on", "already public", "TORCH_INDEX", "pypi.yml", "PYPI_TOKEN"]
     assert all(word in problem for word, problem in zip(wanted, problems(), strict=True))
 
 
