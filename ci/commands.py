@@ -172,14 +172,14 @@ def lint(matrix: Matrix, options: Namespace) -> None:
 
 
 def _selection(matrix: Matrix, options: Namespace) -> list[Target]:
-    by_parts = options.pairs or options.python or options.arch
-    if sum(map(bool, [by_parts, options.only is not None, options.interpreter])) > 1:
+    by_parts = bool(options.pairs or options.python or options.arch)
+    if sum([by_parts, options.only is not None, options.interpreter is not None]) > 1:
         raise FactoryError(
             "--only and --for each choose whole wheels, so give nothing else with one"
         )
     if options.only is not None:
         return matrix.select_exactly(options.only.split(","))
-    if options.interpreter:
+    if options.interpreter is not None:
         return fitting.wheels_for(matrix, options.interpreter)
     processors = [PROCESSORS[name] for name in dict.fromkeys(options.arch)] or [X86_64]
     return [

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 
 from ci import ROOT, FactoryError
@@ -16,20 +18,25 @@ from fusedopt._loader.machine import read_driver, read_machine, read_torch
 driver = read_driver()
 here = read_machine(read_torch(with_archs=True), *((driver.cuda, driver.gpus) if driver else ()))
 advice = advise(here, read_catalog())
-print()  # after whatever torch printed
-print(json.dumps([here.python, here.processor, torch_obstacle(here), advice.wheel, advice.steps]))
+facts = [here.python, here.processor, torch_obstacle(here), advice.wheel, advice.steps]
+print("answer:", json.dumps(facts))
 """
 
 
 def wheels_for(matrix: Matrix, python: str) -> list[Target]:
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "python")}
+    if not shutil.which(python):
+        raise FactoryError(f"'{python}' is no program; name a Python, as in --for .venv/bin/python")
+    paths = [str(ROOT / "python"), os.environ.get("CALLER_PYTHONPATH")]  # which ci/factory sets
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     answer = subprocess.run(
         [python, "-B", "-c", _QUESTION], env=env, capture_output=True, text=True, check=False
     )
-    if answer.returncode != 0:
+    # torch may print before the answer, and other packages at exit.
+    found = re.search(r"answer: (\[.*\])$", answer.stdout, re.MULTILINE)
+    if not found:
         cause = answer.stderr.strip().rpartition("\n")[2] or f"status {answer.returncode}"
         raise FactoryError(f"{python} cannot describe its torch: {cause}")
-    version, processor, obstacle, name, steps = json.loads(answer.stdout.splitlines()[-1])
+    version, processor, obstacle, name, steps = json.loads(found[1])
     if obstacle or not name:
         raise FactoryError(
             f"no wheel fits {python}: {'; '.join(filter(None, [obstacle, steps[0]]))}"

@@ -7,8 +7,10 @@ import pytest
 from ci.__main__ import main
 
 TORCH = """
+import atexit
 from types import SimpleNamespace
 print("a banner", end="")
+atexit.register(print, "a farewell")
 __version__ = {version!r}
 version = SimpleNamespace(cuda={cuda!r}, hip=None)
 _C = SimpleNamespace(_GLIBCXX_USE_CXX11_ABI=True)
@@ -45,6 +47,20 @@ def test_the_pair_follows_the_installed_torch(plan, version, cuda, pair):
 def test_a_torch_that_no_wheel_serves_is_named(plan):
     assert "torch 1.12.1 is too old" in plan(TORCH.format(version="1.12.1", cuda="11.3"))
     assert "cannot describe its torch: OSError: no cudnn" in plan("raise OSError('no cudnn')")
+
+
+@pytest.mark.parametrize(
+    ("python", "message"),
+    [("", "'' is no program"), ("./", "'./' is no program"), ("true", "cannot describe its torch")],
+)
+def test_what_is_no_python_is_refused(plan, python, message):
+    assert message in plan("", f"--for={python}")
+
+
+def test_a_torch_on_the_callers_pythonpath_is_found(plan, tmp_path, monkeypatch):
+    monkeypatch.chdir("/")
+    monkeypatch.setenv("CALLER_PYTHONPATH", str(tmp_path))
+    assert "fusedopt_cu128_torch211" in plan(TORCH.format(version="2.11.0+cu128", cuda="12.8"))
 
 
 def test_a_second_choice_is_not_dropped_in_silence(plan):
