@@ -36,10 +36,8 @@ def _own_files(site: Path) -> set[str]:
     if listed := (site / _MANIFEST).read_text(encoding="utf-8").splitlines():
         return present.intersection(listed)
     # An empty manifest is from a factory that wrote these and listed nothing.
-    patterns = ("simple/index.html", "simple/*/index.html", "simple/*/*.whl")
-    return {
-        name for name in present if name == "index.html" or any(map(Path(name).match, patterns))
-    }
+    patterns = ("/index.html", "/simple/index.html", "/simple/*/index.html", "/simple/*/*.whl")
+    return {name for name in present if any(map(Path("/", name).match, patterns))}
 
 
 def _put(path: Path, content: str | Path) -> None:

@@ -82,12 +82,14 @@ def test_files_that_are_not_ours_are_kept(site, shipped, wheelhouse, lists_its_f
     if not lists_its_files:  # as the first release left a site
         (site / ".fusedopt-index").write_text("")
         shutil.rmtree(site / "wheels")
-    foreign = [site / "CNAME", site / "simple/fusedopt-cu118-torch21/notes.txt"]
+    names = ["CNAME", "simple/fusedopt-cu118-torch21/notes.txt", "blog/simple/index.html"]
+    foreign = [site / name for name in names]
     for path in foreign:
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")
     (wheelhouse / PAIR).unlink()
     index.write(shipped, index.wheelhouse_links(wheelhouse), site)
-    assert [path.read_text() for path in foreign] == ["mine", "mine"]
+    assert {path.read_text() for path in foreign} == {"mine"}
     assert os.listdir(foreign[1].parent) == ["notes.txt"]
 
 
