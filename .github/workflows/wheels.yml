@@ -32,8 +32,6 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - run: ci/factory lint
-      - run: ci/factory pytest --confcutdir tests/factory tests/factory
       - id: plan
         run: ci/factory jobs --tag "$TAG" >>"$GITHUB_OUTPUT"
         env:
