@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
@@ -34,7 +35,7 @@ class Asset:
             raise FactoryError(f"GitHub gives no SHA-256 for {asset['name']}; upload it again")
         return cls(asset["name"], asset["browser_download_url"], digest)
 
-    @property
+    @cached_property
     def project(self) -> str:
         parse = parse_wheel_filename if self.filename.endswith(".whl") else parse_sdist_filename
         try:
