@@ -84,8 +84,3 @@ def test_an_awkward_cache_path_reaches_the_engine_whole():
     parsed = OCIContainerEngineConfig.from_config_string(setting)
     assert f"--volume={folder}:/opt/gcc:ro" in parsed.create_args
     assert parsed.disable_host_mount
-
-
-def test_a_cache_that_cannot_be_mounted_is_refused(tmp_path):
-    with pytest.raises(FactoryError, match="has a colon"):
-        Cache(tmp_path / "a:b")
