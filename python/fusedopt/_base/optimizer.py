@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, TypeVar, Union, overload
 
@@ -112,6 +112,8 @@ class FusedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, it keeps the state's dtypes, and changes nothing unless it all fits."""
+        if not isinstance(state_dict, Mapping):
+            raise ValueError(f"a checkpoint is a dict, not a {type(state_dict).__name__}")
         state_dict = dict(state_dict)
         for pre_hook in _compat.load_hooks(self, "pre"):
             replaced = pre_hook(self, state_dict)

@@ -17,7 +17,7 @@ from ._attributes import Unserved, option
 
 class ApexOptimizer(AdamRule):
     _own_options = (*LayerwiseOptimizer._own_options, "eps_inside_sqrt", "grad_averaging", "step")
-    _fixed_options = ("amsgrad", "decoupled_weight_decay")
+    _fixed_options = (*LayerwiseOptimizer._fixed_options, "state_dtype")
 
     adam_w_mode = option("decoupled_weight_decay", int)
     set_grad_none = option("set_grad_none")

@@ -93,10 +93,23 @@ def test_lion_goes_on_from_a_checkpoint_of_lion_pytorch(device):
     torch.testing.assert_close(ours, theirs)
 
 
-def test_a_checkpoint_of_another_rule_is_refused():
-    step_together(source := torch.optim.Adam(make_params([3], "cpu")))
-    with pytest.raises(ValueError, match="exp_avg_sq, which belongs to another update rule"):
-        fusedopt.Lion(make_params([3], "cpu")).load_state_dict(source.state_dict())
+@pytest.mark.parametrize(
+    ("saver", "loader"),
+    [
+        (torch.optim.Adam, fusedopt.Lion),
+        *itertools.permutations([fusedopt.AdamW, fusedopt.Lion, fusedopt.Adagrad], 2),
+    ],
+)
+def test_a_checkpoint_of_another_rule_is_refused(saver, loader):
+    step_together(source := saver(make_params([3], "cpu")))
+    with pytest.raises(ValueError, match=r"but no (exp_avg|sum)|belongs to another update rule"):
+        loader(make_params([3], "cpu")).load_state_dict(source.state_dict())
+
+
+@pytest.mark.parametrize("mistake", ["optimizer.pt", None])
+def test_what_is_no_dict_is_refused(mistake):
+    with pytest.raises(ValueError, match=f"a dict, not a {type(mistake).__name__}"):
+        fusedopt.AdamW(make_params([3], "cpu")).load_state_dict(mistake)
 
 
 @pytest.mark.parametrize("capturable", [True, False])
@@ -245,8 +258,9 @@ def test_a_checkpoint_of_adam_does_not_change_the_kind_of_decay(optimizer):
 
 def test_a_checkpoint_that_switches_off_a_safeguard_says_so():
     optimizer = fusedopt.AdamW(make_params([3], "cpu"), master_weights=True)
-    with pytest.warns(UserWarning, match="switches off master_weights"):
+    with pytest.warns(UserWarning, match="switches off master_weights") as seen:
         optimizer.load_state_dict(fusedopt.AdamW(make_params([3], "cpu")).state_dict())
+    assert __file__ in [warning.filename for warning in seen]
 
 
 @pytest.mark.needs_torch(2, 1)

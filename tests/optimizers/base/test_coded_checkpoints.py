@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -34,11 +35,19 @@ def test_a_float_checkpoint_is_narrowed(device, source):
     torch.testing.assert_close(params_of(target), params_of(source), rtol=0, atol=3e-5)
 
 
-def test_an_8_bit_checkpoint_is_widened_where_a_float_dtype_is_asked_for(device):
-    step_together(source := fusedopt.AdamW(make_params(SHAPES, device), state_dtype="int8"))
-    target = fusedopt.AdamW(clones(params_of(source)), state_dtype=torch.float32)
+@pytest.mark.parametrize(
+    ("saver", "loader"),
+    [
+        (fusedopt.AdamW, partial(fusedopt.AdamW, state_dtype=torch.float32)),
+        (fusedopt.AdamW, fusedopt.apex.FusedAdam),
+        (fusedopt.LAMB, fusedopt.apex.FusedLAMB),
+    ],
+)
+def test_an_8_bit_checkpoint_is_widened_for_float_moments(device, saver, loader):
+    step_together(source := saver(make_params(SHAPES, device), state_dtype="int8"))
+    target = loader(clones(params_of(source)))
     target.load_state_dict(through_a_file(source.state_dict()))
-    assert all(entry.keys() == {"exp_avg", "exp_avg_sq", "step"} for entry in target.state.values())
+    assert all(e.keys() - {"step"} == {"exp_avg", "exp_avg_sq"} for e in target.state.values())
     step_together(source, target, steps=1)
     torch.testing.assert_close(params_of(target), params_of(source))
 

@@ -42,7 +42,10 @@ def merged_groups(
         raise ValueError(
             f"the checkpoint's groups have {theirs} parameters, but the optimizer's have {ours}"
         )
-    return [_merged(group, saved, fixed) for group, saved in zip(groups, saved_groups)]
+    merged = [_merged(group, saved, fixed) for group, saved in zip(groups, saved_groups)]
+    for group, new in zip(groups, merged):
+        _warn_if_switched_off(group, new)
+    return merged
 
 
 def check_groups(groups: Sequence[Group], warn: Warn) -> None:
@@ -70,17 +73,15 @@ def _merged(group: Group, saved: Group, fixed: Sequence[str]) -> Group:
         options["state_dtype"] = getattr(torch, name)
     if "master_bits" in group:
         options.pop("master_bits", None)
-    _warn_if_switched_off(group, options)
     return {**group, **options}
 
 
-def _warn_if_switched_off(group: Group, options: Group) -> None:
-    lost = [key for key in _SAFEGUARDS if group.get(key) and not options.get(key, True)]
-    if lost:
+def _warn_if_switched_off(old: Group, new: Group) -> None:
+    if lost := [key for key in _SAFEGUARDS if old.get(key) and not new[key]]:
         warnings.warn(
             f"the checkpoint switches off {' and '.join(lost)}, which this optimizer was made "
             "with. To have that back, set it in optimizer.param_groups after loading.",
-            stacklevel=5,
+            stacklevel=4,
         )
 
 

@@ -69,7 +69,7 @@ def _restored(rule: Rule, param: Tensor, entry: Entry, storage: Storage, foreign
         result = dict(entry)  # A user's own keys, for a parameter that has had no update yet.
     elif own.isdisjoint(entry):
         raise StateError(f"its state has {', '.join(map(str, entry))} but no {rule.moments[0]}")
-    elif foreign and (others := sorted(MOMENTS.intersection(entry) - own)):
+    elif others := [key for key in _further_moments(rule) if key in entry]:
         raise StateError(f"its state has {others[0]}, which belongs to another update rule")
     else:
         result = conformed(param, entry, storage, copy=True, foreign=foreign)
@@ -77,6 +77,12 @@ def _restored(rule: Rule, param: Tensor, entry: Entry, storage: Storage, foreign
         if value is entry.get(key):
             result[key] = _following(param, value)
     return result
+
+
+def _further_moments(rule: Rule) -> set[str]:
+    """What tells its state from that of a rule with the same moments and more, as Adam to Lion."""
+    own = set(rule.moments)
+    return {key for other in rules.ALL if own < set(other.moments) for key in other.moments} - own
 
 
 def _following(param: Tensor, value: Any) -> Any:
