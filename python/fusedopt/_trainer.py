@@ -37,11 +37,13 @@ def for_trainer(
             f"for_trainer takes TrainingArguments first, not {type(training_args).__name__}"
         )
     kind = _class_named(name)
-    keywords = dict(inspect.signature(kind).parameters)
-    del keywords["params"]
-
+    keywords = [each for each in inspect.signature(kind).parameters if each != "params"]
     chosen = _merge(options, _parse(training_args.optim_args or ""))
-    _check_keywords(chosen, keywords, kind.__name__)
+    for keyword in chosen:
+        if keyword not in keywords:
+            raise TypeError(
+                f"{kind.__name__} has no option {keyword!r}; it has {', '.join(keywords)}"
+            )
     if chosen.get("weight_decay", training_args.weight_decay) != training_args.weight_decay:
         raise ValueError(
             "the Trainer gives each group its weight decay, so this one would be ignored; "
@@ -52,9 +54,12 @@ def for_trainer(
             'the DeepSpeed config has an "optimizer" block, which the Trainer would use in place '
             f"of {kind.__name__}; remove the block, or keep it and use fusedopt.deepspeed.enable()"
         )
-    if chosen.get("step_in_backward"):
+    options = {**_taken_from(training_args, keywords, kind.__name__), **chosen}
+    # The Trainer would find a bad value only after the model and the data are loaded.
+    kind([{"params": []}], **options)
+    if options.get("step_in_backward"):
         _check_step_in_backward(training_args)
-    return kind, {**_taken_from(training_args, keywords, kind.__name__), **chosen}
+    return kind, options
 
 
 def _class_named(name: str) -> type[Optimizer]:
@@ -70,7 +75,7 @@ def _class_named(name: str) -> type[Optimizer]:
     raise ValueError(f"the name must be one of {', '.join(optimizers)}, not {name!r}")
 
 
-def _taken_from(training_args: Any, keywords: Mapping[str, object], name: str) -> dict[str, Any]:
+def _taken_from(training_args: Any, keywords: list[str], name: str) -> dict[str, Any]:
     taken = {
         "lr": training_args.learning_rate,
         "weight_decay": training_args.weight_decay,
@@ -121,17 +126,6 @@ def _merge(options: dict[str, Any], parsed: dict[str, Any]) -> dict[str, Any]:
                 f"{keyword} is {ours!r} in for_trainer and {theirs!r} in optim_args; give it once"
             )
     return {**parsed, **options}
-
-
-def _check_keywords(
-    chosen: dict[str, Any], keywords: Mapping[str, inspect.Parameter], name: str
-) -> None:
-    """Now, since the Trainer makes its optimizer only after the model and the data are loaded."""
-    for keyword, value in chosen.items():
-        if keyword not in keywords:
-            raise TypeError(f"{name} has no option {keyword!r}; it has {', '.join(keywords)}")
-        if isinstance(keywords[keyword].default, bool) and value not in (True, False):
-            raise ValueError(f"{keyword} must be True or False, not {value!r}")
 
 
 def _deepspeed_config(training_args: Any) -> Mapping[str, Any] | None:
