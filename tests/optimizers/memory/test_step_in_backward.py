@@ -236,6 +236,16 @@ def test_a_grad_scaler_is_refused_before_any_update(device):
     assert snapshot(optimizer) != before
 
 
+@pytest.mark.needs_torch(2, 3)
+def test_another_models_scaler_is_no_obstacle():
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    model = torch.nn.Linear(4, 4)
+    optimizer = fusedopt.AdamW(model.parameters(), step_in_backward=True)
+    model(2 * model(torch.ones(1, 4))).sum().backward()
+    assert optimizer.state
+
+
 @pytest.mark.gpu
 def test_few_gradients_exist_at_once():
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(20))).cuda()

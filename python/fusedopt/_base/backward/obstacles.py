@@ -63,8 +63,10 @@ def check_surroundings(param_ids: Container[int]) -> None:
                 )
     for frame in _frames():
         _check_trainer(frame)
-    if _loss_is_a_product() and _has_active_scaler() and _has_active_scaler(collect=True):
-        raise RuntimeError(f"{SCALER}. Nothing was changed.")
+    if _loss_is_a_product() and _has_active_scaler():
+        gc.collect()  # That one may be garbage of an earlier run.
+        if _has_active_scaler():
+            raise RuntimeError(f"{SCALER}. Nothing was changed.")
 
 
 def _check_trainer(frame: FrameType) -> None:
@@ -82,9 +84,7 @@ def _check_trainer(frame: FrameType) -> None:
             )
 
 
-def _has_active_scaler(collect: bool = False) -> bool:
-    if collect:
-        gc.collect()
+def _has_active_scaler() -> bool:
     homes = ("torch.amp.grad_scaler", "torch.cuda.amp.grad_scaler")
     scalers = (each for home in homes for each in _instances_of(home, "GradScaler"))
     return any(scaler.is_enabled() and scaler._scale is not None for scaler in scalers)
@@ -102,16 +102,10 @@ def _loss_is_a_product() -> bool:
 
 def _has_late_factor(node: Any, depth: int = 4) -> bool:
     """Scaled losses may still be added up, or divided by the number of passes."""
-    if (
-        node is None
-        or not depth
-        or not node.name().startswith(("Mul", "Div", "Add", "Sum", "Mean"))
-    ):
-        return False
-    inputs = (each for each, _ in node.next_functions)
-    return node.name().startswith("Mul") or any(
-        _has_late_factor(each, depth - 1) for each in inputs
-    )
+    operation = node.name().partition("Backward")[0] if node is not None and depth else None
+    if operation in ("Div", "Add", "Sum", "Mean"):
+        return any(_has_late_factor(each, depth - 1) for each, _ in node.next_functions)
+    return operation == "Mul"
 
 
 def _frames() -> Iterator[FrameType]:
