@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ class LayerwiseOptimizer(AdamRule):
 
     _rule = rules.LAMB
     _own_options = (*AdamRule._own_options, "always_adapt")
-    _fixed_options = ("amsgrad", "decoupled_weight_decay")
+    _fixed_options: ClassVar[tuple[str, ...]] = ("amsgrad", "decoupled_weight_decay")
 
     def trust_ratios(self) -> Tensor:
         """The last step's ratio for each parameter, in order; 1 for those it did not update."""

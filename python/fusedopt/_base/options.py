@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .._engine import Group
 
-STATE_DTYPES = ("float32", "bfloat16", "float16", "float64", "int8")
-
+_STATE_DTYPES = ("float32", "bfloat16", "float16", "float64", "int8")
+_SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype)
 _LATER_OPTIONS = {"master_bits": 32, "step_in_backward": False, "state_device": None}
 _SWITCHES = (
@@ -23,6 +23,8 @@ _SWITCHES = (
     "bias_correction",
     "capturable",
     "decoupled_weight_decay",
+    "eps_inside_sqrt",
+    "grad_averaging",
     "master_weights",
     "maximize",
     "step_in_backward",
@@ -54,7 +56,7 @@ def plain(value: Any) -> Any:
         return plain(value.tolist())
     for kind in (float, int, str):
         if isinstance(value, kind):
-            return value.__getnewargs__()[0]
+            return value.__getnewargs__()[0]  # str() would give an enum's name, not its value.
     if isinstance(value, Real):
         return float(value)
     if isinstance(value, Mapping):
@@ -81,12 +83,9 @@ def dtype_name(dtype: object) -> str | None:
         return None
     name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
     name = str(getattr(torch, _SHORT_NAMES.get(name, name), name)).removeprefix("torch.")
-    if name not in STATE_DTYPES:
-        raise ValueError(f"state_dtype must be one of {', '.join(STATE_DTYPES)}, not {dtype!r}")
+    if name not in _STATE_DTYPES:
+        raise ValueError(f"state_dtype must be one of {', '.join(_STATE_DTYPES)}, not {dtype!r}")
     return name
-
-
-_SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 
 
 def device_name(device: object) -> str | None:
@@ -96,6 +95,20 @@ def device_name(device: object) -> str | None:
             f'state_device must be "cpu", or None for the parameter\'s, not {device!r}'
         )
     return None if device is None else "cpu"
+
+
+def seed_of(group: Group) -> int:
+    seed = group.get("seed", 0)
+    if not isinstance(seed, (int, Integral)) or not 0 <= int(seed) < 2**64:
+        raise ValueError(f"seed must be an int from 0 to 2**64 - 1, not {seed!r}")
+    return int(seed)
+
+
+def master_bits_of(group: Group) -> int:
+    bits: int = group.get("master_bits", 32)
+    if bits not in (24, 32):
+        raise ValueError(f"master_bits must be 24 or 32, not {bits!r}")
+    return bits
 
 
 def check_options(group: Group) -> None:
@@ -108,16 +121,13 @@ def check_options(group: Group) -> None:
         raise ValueError(
             "differentiable=True is not possible: autograd cannot see inside a fused kernel"
         )
-    seed = group.get("seed", 0)
-    if not isinstance(seed, int) or not 0 <= seed < 2**64:
-        raise ValueError(f"seed must be an int from 0 to 2**64 - 1, not {seed!r}")
+    seed_of(group)
+    master_bits_of(group)
     dtype_name(group.get("state_dtype"))
     if device_name(group.get("state_device")) and group.get("capturable"):
         raise ValueError(
             "state on the host cannot be captured in a CUDA graph; drop one of the two"
         )
-    if group.get("master_bits", 32) not in (24, 32):
-        raise ValueError(f"master_bits must be 24 or 32, not {group['master_bits']!r}")
 
 
 def check_choice(group: Group) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._distributed import misfit
 from .._engine import Group, Rule, Storage, rules
 from .formats import codes, weights
-from .options import device_name, dtype_name
+from .options import device_name, dtype_name, master_bits_of, seed_of
 
 _COMPLEX_OF = {
     torch.float16: torch.complex32,
@@ -44,14 +44,14 @@ def storage_for(rule: Rule, group: Group) -> Storage:
             "8-bit moments serve Adam, AdamW and LAMB, without amsgrad; "
             'for this optimizer state_dtype="bfloat16" is the smallest'
         )
-    masters = weights.MASTERS[group.get("master_bits", 32)] if group.get("master_weights") else ()
+    masters = weights.MASTERS[master_bits_of(group)] if group.get("master_weights") else ()
     return Storage(
         moment_keys=codes.CODES if is_coded else moments,
         block_keys=(codes.HEADERS, codes.LENGTH) if is_coded else (),
         weight_keys=tuple(each.key for each in masters),
         moment_dtype=dtype,
         stochastic_rounding=bool(group.get("stochastic_rounding")),
-        seed=group.get("seed", 0),
+        seed=seed_of(group),
         on_host=device_name(group.get("state_device")) == "cpu",
     )
 

@@ -115,6 +115,9 @@ BAD_OPTIONS = [
     ({"eps": -1e-8}, "eps must be"),
     ({"weight_decay": float("inf")}, "weight_decay must be at least 0 and finite"),
     ({"max_grad_norm": -1}, "max_grad_norm must be above 0"),
+    ({"seed": -1}, "seed must be"),
+    ({"state_dtype": torch.int32}, "state_dtype must be one of"),
+    ({"master_weights": True, "master_bits": 16}, "master_bits must be 24 or 32"),
 ]
 
 
@@ -126,9 +129,7 @@ BAD_OPTIONS = [
         ({"lr": -1}, "lr must be at least 0"),
         ({"lr": torch.tensor(-1.0)}, "lr must be at least 0"),
         ({"betas": 0.9}, "betas must be a pair"),
-        ({"seed": -1}, "seed must be"),
         ({"maximize": "False"}, "maximize must be True or False"),
-        ({"state_dtype": torch.int32}, "state_dtype must be one of"),
         ({"master_weights": True, "stochastic_rounding": True}, "nothing to round"),
     ],
 )
@@ -160,7 +161,7 @@ def test_a_schedule_that_rounds_to_below_zero_steps_and_resumes(optimizer):
 
 
 @pytest.mark.parametrize(("options", "message"), BAD_OPTIONS)
-def test_a_number_that_goes_bad_later_is_refused_by_the_step(options, message):
+def test_an_option_that_goes_bad_later_is_refused_by_the_step(options, message):
     optimizer = fusedopt.AdamW([{"params": make_params([5], "cpu")} for _ in range(2)])
     run_checked(optimizer, steps=1)
     before = snapshot(optimizer)

@@ -86,6 +86,14 @@ def test_amsgrad_is_refused_as_in_apex(optimizer):
         optimizer(make_params([3], "cpu"), amsgrad=True)
 
 
+@pytest.mark.parametrize(
+    ("kind", "switch"), [(apex.FusedAdam, "eps_inside_sqrt"), (apex.FusedLAMB, "grad_averaging")]
+)
+def test_a_switch_given_as_text_is_refused(kind, switch):
+    with pytest.raises(TypeError, match=f"{switch} must be True or False"):
+        kind(make_params([3], "cpu"), **{switch: "False"})
+
+
 @pytest.mark.parametrize("optimizer", [apex.FusedAdam, apex.FusedLAMB])
 def test_a_checkpoint_from_before_the_first_step_resets_the_count(optimizer):
     params = make_params([3], "cpu")
