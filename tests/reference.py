@@ -3,13 +3,11 @@
 torch's optimizers are not the oracle: some of their paths are wrong on strided or fp16 input.
 """
 
-import io
-
 import torch
 
 import fusedopt
 from fusedopt._base.formats import codes
-from fusedopt._compat import RELEASE
+from runs import give_grads, params_of
 
 # Of the arithmetic and one store, relative to a tensor's largest value.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -57,6 +55,7 @@ RULES = {
     fusedopt.Lion: (lion, ["exp_avg"]),
     fusedopt.Adagrad: (adagrad, ["sum"]),
 }
+OPTIMIZERS = list(RULES)
 
 
 def reference_update(kind, p, g, state, group):
@@ -141,41 +140,10 @@ def checked_step(optimizer, grad_scale=1.0, step=None):
         assert abs(float(optimizer.grad_norm) - norm) <= 2e-6 * norm
 
 
-def make_params(shapes, device, dtype=torch.float32):
-    return [torch.randn(shape, device=device).to(dtype).requires_grad_() for shape in shapes]
-
-
-def clones(params, dtype=None):
-    return [p.detach().to(dtype or p.dtype, copy=True).requires_grad_() for p in params]
-
-
-def give_grads(*models):
-    """The same random gradients for each list of parameters, exact in every dtype among them."""
-    for params in zip(*models):
-        grad = torch.randn_like(min(params, key=lambda p: p.element_size()))
-        for p in params:
-            p.grad = torch.empty_like(p).copy_(grad)
-
-
 def run_checked(optimizer, steps=3):
     for _ in range(steps):
-        give_grads([p for group in optimizer.param_groups for p in group["params"]])
+        give_grads(params_of(optimizer))
         checked_step(optimizer)
-
-
-def through_a_file(checkpoint):
-    file = io.BytesIO()
-    torch.save(checkpoint, file)
-    file.seek(0)
-    # With weights_only, torch 1.13 cannot read a float.
-    return torch.load(file, map_location="cpu", weights_only=RELEASE >= (2, 0))
-
-
-def step_together(*optimizers, steps=3):
-    for _ in range(steps):
-        give_grads(*(optimizer.param_groups[0]["params"] for optimizer in optimizers))
-        for optimizer in optimizers:
-            optimizer.step()
 
 
 def assert_within_a_code(coded, m, v):
@@ -185,25 +153,3 @@ def assert_within_a_code(coded, m, v):
         assert ((coded_v - v).abs() <= v / 7 + v.max() * 2**-30).all()  # The grid has a bottom.
         spread = coded_v.sqrt()
         assert ((coded_m - m).abs() <= spread * (m / spread).nan_to_num().abs().max() / 125).all()
-
-
-def snapshot(optimizer):
-    """Every bit of the parameters and their state."""
-    params = [p for group in optimizer.param_groups for p in group["params"]]
-    entries = [{"param": p, **optimizer.state.get(p, {})} for p in params]
-    return [{key: _bits(value) for key, value in entry.items()} for entry in entries]
-
-
-def _bits(value):
-    if not isinstance(value, torch.Tensor):
-        return value
-    flat = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-    return (
-        value.dtype,
-        value.shape,
-        flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().tobytes(),
-    )
-
-
-OPTIMIZERS = list(RULES)
-SHAPES = [(), (7,), (33, 65), (3, 4100), (40000,)]

@@ -5,7 +5,8 @@ import torch
 
 import fusedopt
 from fusedopt._compat import STORAGE_METHOD
-from reference import OPTIMIZERS, give_grads, make_params, run_checked, snapshot
+from reference import OPTIMIZERS, run_checked
+from runs import give_grads, make_params, snapshot
 
 
 class Opaque(torch.Tensor):
@@ -90,14 +91,6 @@ def test_errors_use_the_names_that_torch_keeps():
     optimizer.param_groups[0]["param_names"] = ["head.weight"]
     with pytest.raises(RuntimeError, match=r"parameter 'head\.weight' of group 0"):
         optimizer.step()
-
-
-def test_parameters_that_share_memory_are_refused(device):
-    flat = torch.ones(10, device=device)
-    optimizer = fusedopt.AdamW([with_grad(flat[:6]), with_grad(flat[5:])])
-    with pytest.raises(RuntimeError, match=r"parameter 1 .* shares memory with parameter 0"):
-        optimizer.step()
-    assert (flat == 1).all()
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
@@ -190,19 +183,3 @@ def test_options_that_cannot_act_on_a_parameter_are_refused(dtype, options, mess
     with pytest.raises(RuntimeError, match=message):
         optimizer.step()
     assert not optimizer.state
-
-
-def test_shared_memory_is_found_in_a_later_group_and_after_loading():
-    first = with_grad(torch.ones(4))
-    alias = with_grad(first.detach())
-    optimizer = fusedopt.AdamW([first])
-    optimizer.step()
-    optimizer.add_param_group({"params": [alias]})
-    with pytest.raises(RuntimeError, match="shares memory"):
-        optimizer.step()
-
-    source = fusedopt.AdamW([{"params": make_params([4], "cpu")} for _ in range(2)])
-    run_checked(source)
-    optimizer.load_state_dict(source.state_dict())
-    with pytest.raises(RuntimeError, match="shares memory"):
-        optimizer.step()

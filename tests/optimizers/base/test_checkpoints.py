@@ -7,16 +7,8 @@ import torch
 
 import fusedopt
 from fusedopt._compat import RELEASE
-from reference import (
-    OPTIMIZERS,
-    SHAPES,
-    clones,
-    make_params,
-    run_checked,
-    snapshot,
-    step_together,
-    through_a_file,
-)
+from reference import OPTIMIZERS, run_checked
+from runs import SHAPES, clones, make_params, snapshot, step_together, through_a_file
 
 FIXTURES = sorted((Path(__file__).parents[2] / "data" / "checkpoints").glob("*.pt"))
 STORAGES = [

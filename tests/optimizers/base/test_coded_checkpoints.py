@@ -7,20 +7,17 @@ import torch
 
 import fusedopt
 from fusedopt._base.formats import codes
-from reference import (
+from reference import assert_within_a_code
+from runs import (
     SHAPES,
-    assert_within_a_code,
     clones,
     give_grads,
     make_params,
+    params_of,
     snapshot,
     step_together,
     through_a_file,
 )
-
-
-def params_of(optimizer):
-    return optimizer.param_groups[0]["params"]
 
 
 @pytest.mark.parametrize("source", [torch.optim.AdamW, fusedopt.AdamW])

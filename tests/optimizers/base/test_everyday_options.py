@@ -4,7 +4,6 @@ import copy
 import enum
 import json
 import math
-import warnings
 from fractions import Fraction
 
 import numpy
@@ -13,23 +12,10 @@ import torch
 
 import fusedopt
 from fusedopt.apex import FusedAdam, FusedLAMB
-from reference import (
-    OPTIMIZERS,
-    checked_step,
-    clones,
-    give_grads,
-    make_params,
-    snapshot,
-    through_a_file,
-)
+from reference import OPTIMIZERS, checked_step
+from runs import clones, give_grads, make_params, snapshot, stepped, through_a_file, warnings_about
 
 CLASSES = [*OPTIMIZERS, FusedAdam, FusedLAMB]
-
-
-def stepped(optimizer):
-    give_grads([p for group in optimizer.param_groups for p in group["params"]])
-    optimizer.step()
-    return optimizer
 
 
 def stored(optimizer):
@@ -190,8 +176,7 @@ def test_a_schedule_past_its_end_steps_as_in_torch_with_one_warning(device, kind
     optimizers = kind(first), getattr(torch.optim, kind.__name__)(second)
     shape = {"total_steps": 10, "anneal_strategy": "linear", "cycle_momentum": False}
     schedules = [torch.optim.lr_scheduler.OneCycleLR(each, 0.1, **shape) for each in optimizers]
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
+    with warnings_about("lr is below zero") as seen:
         for number in range(13):
             give_grads(first, second)
             for optimizer, schedule in zip(optimizers, schedules):
@@ -201,7 +186,7 @@ def test_a_schedule_past_its_end_steps_as_in_torch_with_one_warning(device, kind
         optimizers[0].load_state_dict(optimizers[0].state_dict())
     assert optimizers[0].param_groups[0]["lr"] < -0.01
     torch.testing.assert_close(first, second)
-    assert sum("lr is below zero" in str(warning.message) for warning in seen) == 1
+    assert len(seen) == 1
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
@@ -229,7 +214,6 @@ def test_a_scheduled_value_may_be_negative_but_must_be_finite(kind, name):
 )
 def test_a_lamb_that_adapts_nothing_says_so_once(kind, decays, options, warnings_due):
     groups = [{"params": make_params([5], "cpu"), "weight_decay": decay} for decay in decays]
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
+    with warnings_about("always_adapt") as seen:
         stepped(stepped(kind(groups, **options)))
-    assert sum("always_adapt" in str(warning.message) for warning in seen) == warnings_due
+    assert len(seen) == warnings_due

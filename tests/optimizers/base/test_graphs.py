@@ -12,7 +12,8 @@ import torch
 import fusedopt
 from fusedopt._base.graphs import load_in_place
 from fusedopt.apex import FusedAdam
-from reference import OPTIMIZERS, clones, give_grads, make_params, snapshot
+from reference import OPTIMIZERS
+from runs import clones, give_grads, make_params, snapshot, warnings_about
 
 SHAPES = [(), (7,), (33, 65)]
 
@@ -162,10 +163,9 @@ def test_a_load_is_in_place_only_while_a_graph_lives(monkeypatch, change, warns)
         patch.setattr("fusedopt._base.graphs.hold_for_graph", lambda _: lives)
         optimizer.step()
     moment = optimizer.state[params[1]]["exp_avg"]
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
+    with warnings_about("capture it again") as seen:
         optimizer.load_state_dict(saved)
-    assert sum("capture it again" in str(warning.message) for warning in seen) == warns
+    assert len(seen) == warns
     assert optimizer.state[params[1]]["exp_avg"] is moment
     assert snapshot(optimizer)[1]["exp_avg"] == expected
     lives.value = 0

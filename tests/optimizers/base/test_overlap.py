@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import fusedopt
 from fusedopt._compat import STORAGE_METHOD
-from reference import OPTIMIZERS, give_grads, run_checked, snapshot
+from reference import OPTIMIZERS, run_checked
+from runs import give_grads, snapshot, stepped
 
 SHAPE = (4, 4, 8)
 SLICES = st.builds(
@@ -77,6 +78,19 @@ def test_an_alias_that_gets_its_first_gradient_later(device, kind):
         with pytest.raises(RuntimeError, match="shares memory"):
             optimizer.step()
     assert snapshot(optimizer) == before
+
+
+def test_an_alias_in_a_later_group_and_after_loading():
+    first = torch.ones(4)
+    optimizer = stepped(fusedopt.AdamW([first]))
+    optimizer.add_param_group({"params": [first.detach()]})
+    with pytest.raises(RuntimeError, match="shares memory"):
+        stepped(optimizer)
+
+    source = stepped(fusedopt.AdamW([{"params": [torch.ones(4)]} for _ in range(2)]))
+    optimizer.load_state_dict(source.state_dict())
+    with pytest.raises(RuntimeError, match="shares memory"):
+        optimizer.step()
 
 
 def test_idle_parameters_whose_storage_is_freed_share_nothing(device):

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt._compat import RELEASE, STORAGE_METHOD
+from fusedopt._compat import STORAGE_METHOD
 from fusedopt._engine import Update
 from fusedopt.apex import FusedAdam, FusedLAMB
-from reference import OPTIMIZERS, checked_step, clones, give_grads, make_params, snapshot
+from reference import OPTIMIZERS, checked_step
+from runs import clones, give_grads, make_params, snapshot
 
 
 def fail(*_):
@@ -34,7 +35,7 @@ def with_a_failing_hook(optimizer):
     return optimizer.register_step_pre_hook(fail).remove
 
 
-@pytest.mark.skipif(RELEASE < (2, 3), reason="needs torch.amp.GradScaler")
+@pytest.mark.needs_torch(2, 3)
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("spoil", [with_a_bad_option, with_a_bad_parameter, with_a_failing_hook])
 def test_a_step_that_fails_under_a_scaler_leaves_no_scale_behind(device, kind, spoil):

@@ -8,13 +8,8 @@ import torch
 
 import fusedopt
 from fusedopt.apex import FusedAdam
-from reference import OPTIMIZERS, RULES, clones, give_grads, make_params, run_checked, snapshot
-
-
-def stepped(optimizer):
-    give_grads([p for group in optimizer.param_groups for p in group["params"]])
-    optimizer.step()
-    return optimizer
+from reference import OPTIMIZERS, RULES, run_checked
+from runs import clones, give_grads, make_params, snapshot, stepped
 
 
 def assert_resumes(live, **options):

@@ -13,23 +13,14 @@ from hypothesis import strategies as st
 
 import fusedopt
 from fusedopt._compat import RELEASE
-from reference import (
-    OPTIMIZERS,
-    checked_step,
-    clones,
-    give_grads,
-    make_params,
-    snapshot,
-    through_a_file,
-)
+from reference import OPTIMIZERS, checked_step
+from runs import clones, give_grads, make_params, params_of, snapshot, through_a_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:no group has weight decay")
 
 DTYPES = [torch.bfloat16, torch.float32, torch.float16, torch.float64]
-SHAPES = [
-    (5, 61),
-    (33,),
-]  # The reference's tolerances suit no lone element, whose terms can cancel.
+# The reference's tolerances suit no lone element, whose terms can cancel.
+SHAPES = [(5, 61), (33,)]
 # Each with the dtypes that it does not serve.
 FORMATS = [
     ({}, []),
@@ -47,10 +38,6 @@ WAYS_TO_RUN = [
     {"max_grad_norm": 1.0, "state_device": "cpu"},
     *[{"max_grad_norm": None, "step_in_backward": True}] * (RELEASE >= (2, 1)),
 ]
-
-
-def params_of(optimizer):
-    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 def take_step(optimizer):

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt._compat import RELEASE
-from reference import OPTIMIZERS, clones, give_grads, make_params
+from reference import OPTIMIZERS
+from runs import clones, give_grads, make_params
 
-pytestmark = pytest.mark.skipif(RELEASE < (2, 1), reason="torch has no __tensor_flatten__ yet")
+pytestmark = pytest.mark.needs_torch(2, 1)
 
 
 class Wrapper(torch.Tensor):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fusedopt import apex
-from reference import clones, give_grads, make_params, snapshot
+from runs import clones, give_grads, make_params, snapshot
 
 PEERS = json.loads((Path(__file__).parents[2] / "data" / "peer-trajectories.json").read_text())
 CASES = [case for case in PEERS["cases"] if case["optimizer"].startswith("apex.")]

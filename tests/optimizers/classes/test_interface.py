@@ -7,15 +7,8 @@ import torch
 from torch.optim import lr_scheduler
 
 import fusedopt
-from reference import (
-    OPTIMIZERS,
-    checked_step,
-    clones,
-    give_grads,
-    make_params,
-    run_checked,
-    snapshot,
-)
+from reference import OPTIMIZERS, checked_step, run_checked
+from runs import clones, give_grads, make_params, snapshot
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "Adagrad"])

@@ -2,16 +2,8 @@ import pytest
 import torch
 
 import fusedopt
-from reference import (
-    OPTIMIZERS,
-    SHAPES,
-    checked_step,
-    clones,
-    give_grads,
-    make_params,
-    run_checked,
-    snapshot,
-)
+from reference import OPTIMIZERS, checked_step, run_checked
+from runs import SHAPES, clones, give_grads, make_params, snapshot
 
 
 def test_clipping_equals_clip_grad_norm(device):
@@ -60,18 +52,11 @@ def test_a_non_finite_norm_skips_the_step(device, optimizer, bad):
     run_checked(optimizer, steps=1)
 
 
-def make_scaler(device):
-    if not hasattr(torch.amp, "GradScaler"):
-        pytest.skip("this torch has no GradScaler for any device")
-    scaler = torch.amp.GradScaler(device, init_scale=1024.0)
-    scaler.scale(torch.ones((), device=device))
-    return scaler
-
-
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("amp_scaling", [True, False])
 @pytest.mark.parametrize("unscale_first", [True, False])
 @pytest.mark.parametrize("max_grad_norm", [None, 0.1])
+@pytest.mark.needs_torch(2, 3)
 def test_grad_scaler(device, optimizer, amp_scaling, unscale_first, max_grad_norm):
     scaled = make_params(SHAPES, device)
     plain = clones(scaled)
@@ -81,7 +66,8 @@ def test_grad_scaler(device, optimizer, amp_scaling, unscale_first, max_grad_nor
         optimizer(scaled, amp_scaling=amp_scaling, **options),
         optimizer(plain, **options),
     )
-    scaler = make_scaler(device)
+    scaler = torch.amp.GradScaler(device, init_scale=1024.0)
+    scaler.scale(torch.ones((), device=device))
     for overflows in (True, False, False, True, False):
         give_grads(scaled, plain)
         for p in scaled:

@@ -6,7 +6,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import fusedopt
 from fusedopt._engine import update
-from reference import checked_step, clones, give_grads, make_params, snapshot
+from reference import checked_step
+from runs import clones, give_grads, make_params, snapshot
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import fusedopt
-from reference import checked_step, give_grads, make_params, run_checked
+from reference import checked_step, run_checked
+from runs import give_grads, make_params
 
 
 class MallocInfo(ctypes.Structure):

@@ -1,22 +1,21 @@
 """Steps that are skipped for their norm are counted, and a run of them is reported."""
 
 import math
-import warnings
 
 import pytest
 import torch
 
 import fusedopt
 from fusedopt.apex import FusedLAMB
-from reference import OPTIMIZERS, make_params
+from reference import OPTIMIZERS
+from runs import make_params, params_of, warnings_about
 
 RUN = 20
 
 
 def step_with(optimizer, value, times=1):
-    for group in optimizer.param_groups:
-        for p in group["params"]:
-            p.grad = torch.full_like(p, value)
+    for p in params_of(optimizer):
+        p.grad = torch.full_like(p, value)
     for _ in range(times):
         optimizer.step()
 
@@ -43,8 +42,7 @@ def test_nothing_is_skipped_without_clipping(device):
 
 def test_only_an_unbroken_run_is_reported_and_only_once(device):
     optimizer = fusedopt.AdamW(make_params([5], device), max_grad_norm=1.0)
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
+    with warnings_about(f"{RUN} steps in a row were skipped") as seen:
         for _ in range(2):
             step_with(optimizer, math.nan, times=RUN - 1)
             step_with(optimizer, 1.0)
@@ -52,8 +50,7 @@ def test_only_an_unbroken_run_is_reported_and_only_once(device):
         step_with(optimizer, math.nan, times=RUN)
         assert optimizer.skipped_steps == 3 * RUN - 2  # Which lets a GPU catch up.
         step_with(optimizer, math.nan, times=2 * RUN)
-    (warning,) = seen
-    assert f"{RUN} steps in a row were skipped" in str(warning.message)
+    assert len(seen) == 1
 
 
 @pytest.mark.gpu

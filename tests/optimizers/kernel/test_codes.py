@@ -5,7 +5,8 @@ import torch
 
 import fusedopt
 from fusedopt._base.formats import codes
-from reference import SHAPES, assert_within_a_code, clones, give_grads, make_params, snapshot
+from reference import assert_within_a_code
+from runs import SHAPES, clones, give_grads, make_params, snapshot
 
 RECIPES = [
     (torch.float32, {}),

@@ -10,7 +10,7 @@ import torch
 
 import fusedopt
 from fusedopt._loader import load_backend
-from reference import clones, give_grads, make_params, snapshot
+from runs import clones, give_grads, make_params, snapshot
 
 HERE = Path(__file__).parent
 INSTRUCTION_SETS = [

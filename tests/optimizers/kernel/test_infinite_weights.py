@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from reference import OPTIMIZERS, give_grads, make_params
+from reference import OPTIMIZERS
+from runs import give_grads, make_params
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
@@ -31,3 +32,11 @@ def test_a_weight_that_is_set_to_infinity_stays_there(device, kind, dtype, optio
             assert (values[1::3] == math.inf).all()
             assert values[2::3].isfinite().all()
         optimizer.step()
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_an_infinite_weight_stays_so_and_the_others_learn(device, optimizer):
+    mask = torch.tensor([1.0, -torch.inf], device=device, requires_grad=True)
+    mask.grad = torch.tensor([0.5, 0.0], device=device)
+    optimizer([mask], lr=0.5).step()
+    assert mask.tolist() == [pytest.approx(0.5, abs=0.01), -torch.inf]

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusedopt
-from reference import OPTIMIZERS, checked_step, clones, give_grads, make_params, run_checked
+from reference import OPTIMIZERS, checked_step, run_checked
+from runs import clones, give_grads, make_params
 
 # Around the vector widths, the GPU's blocks and tiles, and the CPU's tiles.
 LENGTHS = [*range(35), *(n + d for n in (1024, 2048, 4096, 8192, 16384) for d in (-1, 0, 1, 7))]

@@ -2,16 +2,8 @@ import pytest
 import torch
 
 import fusedopt
-from reference import (
-    OPTIMIZERS,
-    SHAPES,
-    checked_step,
-    clones,
-    give_grads,
-    make_params,
-    run_checked,
-    snapshot,
-)
+from reference import OPTIMIZERS, checked_step, run_checked
+from runs import SHAPES, clones, give_grads, make_params, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:in float16 the second moment")
 

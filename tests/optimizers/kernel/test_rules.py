@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import fusedopt
-from reference import OPTIMIZERS, SHAPES, checked_step, clones, give_grads, make_params, run_checked
+from reference import OPTIMIZERS, checked_step, run_checked
+from runs import SHAPES, clones, give_grads, make_params
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
@@ -141,11 +142,3 @@ def test_a_rule_with_one_moment_keeps_no_more(device, optimizer, key):
 def test_trust_ratios_need_a_step():
     with pytest.raises(RuntimeError, match="before the first step"):
         fusedopt.LAMB(make_params([3], "cpu")).trust_ratios()
-
-
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_an_infinite_weight_stays_so_and_the_others_learn(device, optimizer):
-    mask = torch.tensor([1.0, -torch.inf], device=device, requires_grad=True)
-    mask.grad = torch.tensor([0.5, 0.0], device=device)
-    optimizer([mask], lr=0.5).step()
-    assert mask.tolist() == [pytest.approx(0.5, abs=0.01), -torch.inf]

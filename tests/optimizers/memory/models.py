@@ -8,6 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedopt
 
+LEAN = {"state_dtype": "int8", "master_weights": True, "master_bits": 24}
+
 
 class Model(nn.Module):
     def __init__(self, reentrant=None):

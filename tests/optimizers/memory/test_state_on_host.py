@@ -8,19 +8,10 @@ import torch
 
 import fusedopt
 from fusedopt import _host
-from optimizers.memory.models import Model, made, train, twins
-from reference import (
-    OPTIMIZERS,
-    SHAPES,
-    clones,
-    give_grads,
-    make_params,
-    snapshot,
-    step_together,
-    through_a_file,
-)
+from optimizers.memory.models import LEAN, Model, made, train, twins
+from reference import OPTIMIZERS
+from runs import SHAPES, clones, give_grads, make_params, snapshot, step_together, through_a_file
 
-LEAN = {"state_dtype": "int8", "master_weights": True, "master_bits": 24}
 RECIPES = [
     *((kind, torch.float32, {}) for kind in OPTIMIZERS[1:]),
     (fusedopt.Adam, torch.float64, {"amsgrad": True}),

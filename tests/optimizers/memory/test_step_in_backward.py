@@ -6,12 +6,11 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fusedopt
-from optimizers.memory.models import Model, made, train, twins
-from reference import OPTIMIZERS, snapshot
+from optimizers.memory.models import LEAN, Model, made, train, twins
+from reference import OPTIMIZERS
+from runs import snapshot
 
-pytest.importorskip("torch", minversion="2.1", reason="it has no hook for a complete gradient")
-
-LEAN = {"state_dtype": "int8", "master_weights": True, "master_bits": 24}
+pytestmark = pytest.mark.needs_torch(2, 1)
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
@@ -222,7 +221,7 @@ def test_clipping_that_a_checkpoint_brings_is_refused():
     assert optimizer.param_groups[0]["max_grad_norm"] is None
 
 
-@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs a scaler for any device")
+@pytest.mark.needs_torch(2, 3)
 def test_a_grad_scaler_is_refused_before_any_update(device):
     model = Model().to(device)
     optimizer = made(fusedopt.AdamW, model, step_in_backward=True)
