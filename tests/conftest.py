@@ -4,7 +4,8 @@ from hypothesis import HealthCheck, settings
 
 from fusedopt._compat import RELEASE
 
-# Seeded, so that a failure here is a failure everywhere.
+# Seeded. But Hypothesis also draws on the constants in whichever of our modules have been imported,
+# so a property has to hold for every example, and not only for those seen so far.
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )

@@ -119,7 +119,8 @@ def strided(shape, layout, dtype, device):
     for axis in order:
         strides[axis] = size * steps[axis]
         size = strides[axis] * max(shape[axis], 1)
-    buffer = torch.randn(size + offset, device=device, dtype=dtype)
+    # Of one sign, since no tolerance holds for a lone element whose terms cancel.
+    buffer = torch.rand(size + offset, device=device, dtype=dtype) + 1
     return buffer, buffer.as_strided(shape, strides, offset)
 
 
@@ -163,7 +164,7 @@ def test_any_shape_stride_offset_and_option(device, case):
     optimizer = optimizer([p.requires_grad_() for p in params], **options)
     for _ in range(2):
         for p, (shape, _, layout) in zip(params, pairs):
-            p.grad = strided(shape, layout, dtype, device)[1]
+            p.grad = strided(shape, layout, dtype, device)[1].mul_(-1 if options["maximize"] else 1)
         checked_step(optimizer)
     for buffer, original, p in zip(buffers, originals, params):
         original.as_strided(p.shape, p.stride(), p.storage_offset()).copy_(p.data)
