@@ -102,16 +102,21 @@ def test_optimizers_step_from_several_threads_at_once():
 
 
 def test_other_python_threads_run_during_a_step():
-    p = torch.ones(30_000_000)
+    p = torch.ones(8_000_000)
     p.grad = torch.ones_like(p)
     optimizer = fusedopt.Adam([p], lr=1.0)
-    optimizer.step()
-    weights = p.numpy()
-    stepper = threading.Thread(target=lambda: [optimizer.step() for _ in range(5)])
-    saw_half_a_step = False
+    weights, saw_half_a_step = p.numpy(), threading.Event()
+
+    def train():
+        for _ in range(1000):  # On a busy machine the watcher can miss many.
+            if not saw_half_a_step.is_set():
+                optimizer.step()
+
+    stepper = threading.Thread(target=train)
     stepper.start()
     while stepper.is_alive():
         # Reading `last` before and after `first` rules out a whole step in between.
         last, first, last_again = weights[-1], weights[0], weights[-1]
-        saw_half_a_step |= bool(last == last_again != first)
-    assert saw_half_a_step
+        if last == last_again != first:
+            saw_half_a_step.set()
+    assert saw_half_a_step.is_set()
