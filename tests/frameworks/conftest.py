@@ -8,6 +8,19 @@ import torch
 import fusedopt
 
 
+@pytest.fixture(autouse=True)
+def reset_accelerate():
+    """Its settings are the process's. This runs after each test, which may also call it."""
+
+    def reset():
+        if state := sys.modules.get("accelerate.state"):
+            state.AcceleratorState._reset_state(reset_partial_state=True)
+            state.GradientState._reset_state()
+
+    yield reset
+    reset()
+
+
 @pytest.fixture
 def example(monkeypatch, tmp_path):
     """Imports one of examples/, or skips the test if its framework is not installed."""
@@ -22,9 +35,6 @@ def example(monkeypatch, tmp_path):
     torch.set_num_threads(1)  # The models are too small for more.
     yield load
     torch.set_num_threads(threads)
-    if state := sys.modules.get("accelerate.state"):
-        state.AcceleratorState._reset_state(reset_partial_state=True)
-        state.GradientState._reset_state()
 
 
 @pytest.fixture

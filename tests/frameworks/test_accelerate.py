@@ -2,20 +2,16 @@ import pytest
 
 
 @pytest.fixture
-def train(example, device):
+def train(example, device, reset_accelerate):
     with_accelerate = example("with_accelerate", needs="accelerate")
     from accelerate import Accelerator
-    from accelerate.state import AcceleratorState, GradientState
 
     def train(precision):
-        try:
-            accelerator = Accelerator(
-                cpu=device == "cpu", mixed_precision=precision, gradient_accumulation_steps=2
-            )
-            return with_accelerate.train(accelerator, steps=8)
-        finally:
-            AcceleratorState._reset_state(reset_partial_state=True)
-            GradientState._reset_state()
+        reset_accelerate()
+        accelerator = Accelerator(
+            cpu=device == "cpu", mixed_precision=precision, gradient_accumulation_steps=2
+        )
+        return with_accelerate.train(accelerator, steps=8)
 
     return train
 

@@ -20,10 +20,7 @@ def arguments(tmp_path):
         vars(made).update(fields)  # Its constructor wants hardware and packages for some.
         return made
 
-    yield make
-    from accelerate.state import AcceleratorState
-
-    AcceleratorState._reset_state(reset_partial_state=True)
+    return make
 
 
 def test_each_rule_takes_the_settings_that_it_has(arguments):

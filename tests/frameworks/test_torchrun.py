@@ -1,6 +1,5 @@
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,16 +9,15 @@ import torch
 
 import fusedopt
 
-pytest.importorskip("torch", minversion="2.6", reason="fully_shard is public from torch 2.6 on")
+pytestmark = pytest.mark.needs_torch(2, 6)
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "with_fsdp2.py"
 
 
 def printed_norms(ranks, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    # torchrun keeps the free port that it finds. One found here could be taken in the meantime.
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     result = subprocess.run(
         [*torchrun, SCRIPT, *arguments],
