@@ -9,8 +9,9 @@ from distributed.ranks import Ranks
 pytest.importorskip("torch", minversion="2.11", reason="these tests use FSDP2 as of torch 2.11")
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def ranks():
+    """New ones for each file, since under xdist it is chance which files came before."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         patch.setenv("NCCL_SOCKET_IFNAME", "lo")

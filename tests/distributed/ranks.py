@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-_PATIENCE = timedelta(seconds=120)
+_PATIENCE = timedelta(minutes=5)  # A call may import DeepSpeed on a busy machine.
 _SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
 
 

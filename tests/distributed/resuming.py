@@ -36,11 +36,11 @@ def advance(model, optimizer, steps):
         optimizer.zero_grad()
 
 
-def assert_resumes_exactly(first, second, options):
+def assert_resumes_exactly(first, second, options, advance=advance):
     """Each is a model with its optimizer. The second goes on from the first's state dict."""
     advance(*first, range(2))
     weights, state = state_of(*first, **options).values()
-    if "broadcast_from_rank0" in options and dist.get_rank() != 0:
+    if options.get("broadcast_from_rank0") and dist.get_rank() != 0:
         weights, state = {}, {}
     set_model_state_dict(second[0], weights, options=StateDictOptions(**options))
     set_optimizer_state_dict(*second, state, options=StateDictOptions(**options))

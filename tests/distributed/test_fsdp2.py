@@ -20,6 +20,7 @@ from distributed.transformer import (
     Transformer,
     assert_same_run,
     batch,
+    each_optimizer,
     in_groups,
     own_share,
     sharded,
@@ -27,8 +28,6 @@ from distributed.transformer import (
     whole,
 )
 from fusedopt.apex import FusedLAMB
-
-each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 
 
 def assert_trains_as_one_process(model, name, share):

@@ -1,4 +1,4 @@
-"""8-bit moments, the step inside backward and state on the host, beside other ranks."""
+"""8-bit moments and the step inside backward, beside other ranks."""
 
 from unittest import mock
 

@@ -17,14 +17,13 @@ from distributed.transformer import (
     Transformer,
     assert_same_run,
     batch,
+    each_optimizer,
     in_groups,
     load,
     sharded,
     state_of,
     train,
 )
-
-each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 
 
 @pytest.fixture(scope="module")
@@ -146,12 +145,8 @@ def test_lean_state_inside_backward_resumes_and_is_saved_from_the_host(
     plain, first, second = build(), build(**options), build(**options)
     train(*plain, device=device)
     train(*first, range(2), device=device)
-    arrays = [
-        t
-        for e in first[1].state_dict()["state"].values()
-        for t in e.values()
-        if hasattr(t, "to_local")
-    ]
+    entries = first[1].state_dict()["state"].values()
+    arrays = [value for entry in entries for value in entry.values() if hasattr(value, "to_local")]
     assert {array.to_local().device.type for array in arrays} == {"cpu"}
     dcp.save(state_of(*first), checkpoint_id=tmp_path)
     load(*second, tmp_path)

@@ -10,10 +10,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import fusedopt
 from distributed.placed import Twins, all_reduces_in, spread, unchanged, unevenly_summed
-from distributed.transformer import OPTIMIZERS
+from distributed.transformer import OPTIMIZERS, each_optimizer
 
 LAMB = OPTIMIZERS["lamb"]
-each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 
 
 def line():

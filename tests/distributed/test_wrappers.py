@@ -5,29 +5,24 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    set_model_state_dict,
-    set_optimizer_state_dict,
-)
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedopt
 from distributed.placed import unchanged
+from distributed.resuming import assert_resumes_exactly
 from distributed.transformer import (
     MAX_GRAD_NORM,
     OPTIMIZERS,
     Transformer,
     assert_same_run,
     batch,
+    each_optimizer,
     own_share,
-    state_of,
     train,
 )
 
-each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 each_flattening = pytest.mark.parametrize("use_orig_params", [False, True])
 
 
@@ -165,14 +160,5 @@ def test_bf16_master_weights_can_be_gathered_and_broadcast(world, wrap):
         model = wrap(Transformer().bfloat16())
         return model, fusedopt.AdamW(model.parameters(), master_weights=True)
 
-    first, second = build(), build()
-    train(*first, range(2), own_share())
-    weights, state = state_of(*first, full_state_dict=True).values()
-    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=wrap is ddp)
-    if options.broadcast_from_rank0 and dist.get_rank() != 0:
-        weights, state = {}, {}
-    set_model_state_dict(second[0], weights, options=options)
-    set_optimizer_state_dict(*second, state, options=options)
-    for run in (first, second):
-        train(*run, range(2, 4), own_share())
-    assert_same_run(second[1], first[1], tolerance=0)
+    options = {"full_state_dict": True, "broadcast_from_rank0": wrap is ddp}
+    assert_resumes_exactly(build(), build(), options, partial(train, share=own_share()))

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -24,6 +25,7 @@ OPTIMIZERS = {
     "lamb": partial(fusedopt.LAMB, lr=1e-2, eps=1e-3, max_grad_norm=MAX_GRAD_NORM),
     "adagrad": partial(fusedopt.Adagrad, lr=1e-2, eps=1e-3, max_grad_norm=MAX_GRAD_NORM),
 }
+each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 
 
 class Block(nn.Module):
