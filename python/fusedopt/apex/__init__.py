@@ -6,6 +6,7 @@ They have Apex's arguments, defaults, attributes and checkpoints. docs/apex.md h
 from __future__ import annotations
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import torch
@@ -58,9 +59,7 @@ class FusedAdam(ApexOptimizer):
                 "amp_scale_adjustment belongs to apex.amp, which fusedopt does not replace. Use "
                 "torch.autocast with a GradScaler, and master_weights=True for fp16 parameters."
             )
-        if max_grad_norm is None or (
-            isinstance(max_grad_norm, (int, float)) and max_grad_norm <= 0
-        ):
+        if max_grad_norm is None or (isinstance(max_grad_norm, Real) and max_grad_norm <= 0):
             del options["max_grad_norm"]  # Scripts pass -1 for none.
         if eps_inside_sqrt is False:
             del options["eps_inside_sqrt"]

@@ -4,6 +4,7 @@ import pickle
 from functools import partial
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
@@ -183,7 +184,9 @@ def test_step_takes_the_grad_scaler(device, capturable, unscales_first):
     assert not hasattr(ours, "found_inf")
 
 
-@pytest.mark.parametrize(("limit", "factor"), [(1.0, 0.1), (20, 1.0), (0, 1.0), (-1, 1.0)])
+@pytest.mark.parametrize(
+    ("limit", "factor"), [(1.0, 0.1), (20, 1.0), (0, 1.0), (-1, 1.0), (numpy.int64(-1), 1.0)]
+)
 def test_adam_clips_as_bert_asks(limit, factor):
     param = torch.ones(4)
     param.grad = torch.full((4,), 5.0)
