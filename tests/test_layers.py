@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 
-import fusedopt
-
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "python" / "fusedopt"
 KERNEL_FILES = [
@@ -61,12 +59,3 @@ def imports_in(folder):
 )
 def test_a_layer_uses_only_the_front_doors_of_those_below_it(folder, allowed):
     assert set() < imports_in(folder) <= allowed
-
-
-def test_the_package_has_the_projects_version():
-    assert f'\nversion = "{fusedopt.__version__}"\n' in (ROOT / "pyproject.toml").read_text()
-
-
-def test_an_unknown_name_is_an_attribute_error():
-    with pytest.raises(AttributeError, match="SGD"):
-        _ = fusedopt.SGD

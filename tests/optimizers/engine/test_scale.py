@@ -11,6 +11,8 @@ import fusedopt
 from reference import checked_step, run_checked
 from runs import give_grads, make_params
 
+LIBC = ctypes.CDLL(None)
+
 
 class MallocInfo(ctypes.Structure):
     _fields_ = [
@@ -24,13 +26,13 @@ def memory_in_use(device):
     if device == "cuda":
         torch.cuda.synchronize()
     gc.collect()
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = MallocInfo
-    info = mallinfo()
+    LIBC.mallinfo2.restype = MallocInfo
+    info = LIBC.mallinfo2()
     on_gpu = torch.cuda.memory_allocated() if device == "cuda" else 0
     return sys.getallocatedblocks(), info.used + info.mapped, on_gpu
 
 
+@pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="needs glibc 2.33")
 @pytest.mark.parametrize("optimizer", [fusedopt.AdamW, fusedopt.LAMB])
 def test_20000_steps_with_new_gradients_do_not_grow(device, optimizer):
     params = make_params([10, 300, 5000], device)
@@ -52,8 +54,8 @@ def test_20000_steps_with_new_gradients_do_not_grow(device, optimizer):
 
 
 @pytest.mark.parametrize("optimizer", [fusedopt.AdamW, fusedopt.LAMB])
-def test_100000_tensors_are_all_updated(device, optimizer):
-    flat, grads = torch.ones(2, 100_000, 4, device=device)
+def test_more_tensors_than_16_bits_count_are_all_updated(device, optimizer):
+    flat, grads = torch.ones(2, 2**16 + 99, 4, device=device)
     params = list(flat.unbind())
     for p, grad in zip(params, grads.unbind()):
         p.grad = grad
