@@ -27,10 +27,8 @@ def with_checked_numbers(group: Group, warn: Warn = None) -> Group:
         betas = group["betas"]
         if not hasattr(betas, "__len__") or len(betas) != 2:
             raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
-        checked["betas"] = [
-            beta if _stays_on_gpu(beta) else _below(1.0, f"betas[{place}]", beta)
-            for place, beta in enumerate(betas)
-        ]
+        first, second = betas
+        checked["betas"] = _beta("betas[0]", first), _beta("betas[1]", second)
     for name in ("eps", "lr_decay", "initial_accumulator_value"):
         if name in group:
             checked[name] = _below(math.inf, name, group[name])
@@ -75,6 +73,10 @@ def _stays_on_gpu(value: Any) -> bool:
     return (
         type(value) is not float and isinstance(value, Tensor) and value.is_cuda and _is_one(value)
     )
+
+
+def _beta(name: str, value: Any) -> Any:
+    return value if _stays_on_gpu(value) else _below(1.0, name, value)
 
 
 def _below(limit: float, name: str, value: Any) -> float:

@@ -98,10 +98,10 @@ def device_name(device: object) -> str | None:
 
 
 def seed_of(group: Group) -> int:
-    seed = group.get("seed", 0)
-    if not isinstance(seed, (int, Integral)) or not 0 <= int(seed) < 2**64:
+    seed: int = group.get("seed", 0)
+    if not isinstance(seed, (int, Integral)) or not 0 <= seed < 2**64:
         raise ValueError(f"seed must be an int from 0 to 2**64 - 1, not {seed!r}")
-    return int(seed)
+    return seed
 
 
 def master_bits_of(group: Group) -> int:
