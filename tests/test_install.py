@@ -74,7 +74,8 @@ def test_from_the_sdist_without_nvcc(tmp_path):
 def test_a_wheel_built_from_git_with_nvcc(tmp_path):
     python = new_environment(tmp_path / "venv")
     source = f"git+file://{ROOT}"
-    run(python, "-m", "pip", "wheel", "--no-deps", source, cwd=tmp_path, path=os.environ["PATH"])
+    options = ["--no-deps", f"--config-settings=build-dir={tmp_path / 'with space'}"]
+    run(python, "-m", "pip", "wheel", *options, source, cwd=tmp_path, path=os.environ["PATH"])
     (wheel,) = tmp_path.glob("*.whl")
     log = run(python, "-m", "pip", "install", wheel, cwd=tmp_path, path=python.parent)
     assert "Uninstalling" not in log
