@@ -42,7 +42,13 @@ class ApexOptimizer(AdamRule):
         }
 
     def _storage(self, group: Group) -> Storage:
-        return super()._storage(group)._replace(count_key=None, moment_dtype="float32")
+        storage = super()._storage(group)
+        if storage.block_keys:
+            raise ValueError(
+                f"{type(self).__name__} keeps float32 moments; fusedopt.AdamW and fusedopt.LAMB "
+                "can keep 8-bit ones"
+            )
+        return storage._replace(count_key=None, moment_dtype="float32")
 
     @never_compiled
     def _update(self) -> None:

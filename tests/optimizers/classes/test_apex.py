@@ -225,3 +225,9 @@ def test_what_is_not_served_names_the_way_forward():
         _ = optimizer.multi_tensor_adam
     with pytest.raises(ValueError, match=r"amp_scale_adjustment.*GradScaler"):
         apex.FusedAdam([torch.ones(3)], amp_scale_adjustment=2.0)
+
+
+@pytest.mark.parametrize("kind", [apex.FusedAdam, apex.FusedLAMB])
+def test_a_group_that_asks_for_8_bit_moments_is_refused(kind):
+    with pytest.raises(ValueError, match="keeps float32 moments"):
+        kind([{"params": [torch.ones(3)], "state_dtype": "int8"}])
