@@ -141,10 +141,8 @@ class CpuAdamOp(Op):
         /,
     ) -> int:
         check_copy(param, copy)
-        settings = self.settings(
-            optimizer, step, (beta1, beta2), eps, weight_decay, bias_correction
-        )
-        update(rules.ADAM, lr, settings, columns_for(param, grad, exp_avg, exp_avg_sq, None))
+        numbers = optimizer, step, lr, beta1, beta2, eps, weight_decay, bias_correction
+        self.adam_update(*numbers, param, grad, exp_avg, exp_avg_sq)
         write_copy(param, copy)
         return 0
 
