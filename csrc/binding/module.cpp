@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "binding/containers.h"
 #include "binding/update.h"
 
 namespace py = pybind11;
@@ -43,6 +44,7 @@ void define(py::module_& module) {
   module.def("best_cpu_isa", cpu::best_instruction_set);
   module.def("probe_gpu", probe_gpu);
   module.def("types_among", types_among);
+  module.def("values_in", values_in);
   module.def("lasting_skips", [](int device) { return uintptr_t(cuda::lasting_skips(device)); });
   module.def("watch_graph", [](int device, uintptr_t stream) {
     return uintptr_t(cuda::watch_graph(device, reinterpret_cast<void*>(stream)));

@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "binding/containers.h"
 #include "binding/state_index.h"
 
 namespace py = pybind11;
@@ -11,23 +12,12 @@ namespace py = pybind11;
 namespace fusedopt {
 namespace {
 
-PyObject* item_or_null(PyObject* dict, PyObject* key) {
-  PyObject* item = key ? PyDict_GetItemWithError(dict, key) : nullptr;
-  if (key && !item && PyErr_Occurred()) throw py::error_already_set();
-  return item;
-}
-
 void read_entry(PyObject* entry, const Storage& storage, ByRole& tensors) {
   const bool is_dict = entry && PyDict_Check(entry);
 #pragma GCC unroll 16
   for (int role = kFirstMoment; role < kRoles; ++role) {
     tensors[role] = is_dict ? item_or_null(entry, storage.keys[role]) : nullptr;
   }
-}
-
-size_t length_of(py::handle list) {
-  if (!PyList_Check(list.ptr())) throw py::type_error("tensors must come in lists");
-  return PyList_GET_SIZE(list.ptr());
 }
 
 }  // namespace
@@ -140,19 +130,6 @@ Part& Update::part_for(int device, int sharding, bool streams) {
   Part& part = *parts_.emplace_back(std::make_shared<Part>(device, sharding, streams, settings_));
   part.reserve(still_to_come_);
   return part;
-}
-
-py::set types_among(const py::list& lists) {
-  py::set types;
-  PyTypeObject* last = nullptr;
-  for (const py::handle list : lists) {
-    for (size_t i = 0, count = length_of(list); i < count; ++i) {
-      PyObject* const item = PyList_GET_ITEM(list.ptr(), i);
-      if (Py_TYPE(item) != last) types.add(py::type::handle_of(item));
-      last = Py_TYPE(item);
-    }
-  }
-  return types;
 }
 
 }  // namespace fusedopt

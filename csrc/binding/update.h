@@ -54,7 +54,4 @@ class Update {
   std::vector<std::shared_ptr<Part>> parts_;
 };
 
-// The classes of all that is in these lists.
-pybind11::set types_among(const pybind11::list& lists);
-
 }  // namespace fusedopt

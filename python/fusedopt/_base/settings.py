@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
-from torch import Tensor
-
-from .._engine import Group, Scalar, Settings
+from .._engine import Group, Scalar, Settings, values_in
 from .numbers import Warn, scheduled
 
-# What every optimizer's settings depend on, beside its own options and the betas.
+# What every optimizer's settings depend on, beside its own options.
 _SHARED_OPTIONS = (
+    "betas",
     "master_bits",
     "master_weights",
     "max_grad_norm",
@@ -36,24 +35,39 @@ class SettingsReader:
     def read(
         self, groups: Sequence[Group], derive: Callable[[Group], Settings], warn: Warn
     ) -> tuple[list[Scalar], list[Settings]]:
-        names, known, infinity = self._names, self._known, math.inf
-        rates, settings = [], []
-        for group in groups:
-            rate = group["lr"]
-            is_usual = type(rate) is float and 0.0 <= rate < infinity
-            rates.append(rate if is_usual else scheduled("lr", rate, warn))
-            key = None
-            try:
-                key = (*map(group.get, names), *group.get("betas", ()))
-                settings.append(known[key])
-                continue
-            except KeyError:
-                pass
-            except TypeError:  # It cannot be a key, and derive() says whether it can be used.
-                key = None
-            settings.append(derive(group))
-            if len(known) > len(groups) + _SPARE_ENTRIES:
-                known.clear()
-            if key and not any(isinstance(value, Tensor) for value in key):  # They change in place.
-                known[key] = settings[-1]
-        return rates, settings
+        infinity = math.inf
+        rates = [
+            rate
+            if type(rate := group["lr"]) is float and 0.0 <= rate < infinity
+            else scheduled("lr", rate, warn)
+            for group in groups
+        ]
+        keys = values_in(groups, self._names)
+        try:
+            return rates, list(map(self._known.__getitem__, keys))
+        except (KeyError, TypeError):
+            pass
+        if len(self._known) > len(groups) + _SPARE_ENTRIES:
+            self._known.clear()
+        return rates, [self._learn(key, group, derive) for key, group in zip(keys, groups)]
+
+    def _learn(
+        self, key: tuple[Any, ...], group: Group, derive: Callable[[Group], Settings]
+    ) -> Settings:
+        try:
+            return self._known[key]
+        except KeyError:
+            can_be_kept = not _can_change(key)
+        except TypeError:  # It cannot be a key, and derive() says whether it can be used.
+            can_be_kept = False
+        settings = derive(group)
+        if can_be_kept:
+            self._known[key] = settings
+        return settings
+
+
+def _can_change(value: object) -> bool:
+    """In place, as a tensor or a container can."""
+    if isinstance(value, tuple):
+        return any(map(_can_change, value))
+    return isinstance(value, Sized) and not isinstance(value, str)

@@ -10,7 +10,7 @@ This module is its front door. Nothing outside the folder imports another.
 """
 
 from . import rules
-from .backend import types_among
+from .backend import types_among, values_in
 from .errors import cause_of, describe, name_of, refused
 from .graphs import hold_for_graph, is_capturing, release_ended_graphs
 from .host_state import Window, pinned_zeros
@@ -48,4 +48,5 @@ __all__ = [
     "release_ended_graphs",
     "rules",
     "types_among",
+    "values_in",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -34,6 +34,11 @@ def admit(devices: Iterable[int]) -> bool:
 def types_among(lists: list[list[Any]]) -> set[type]:
     types: set[type] = current_backend().types_among(lists)
     return types
+
+
+def values_in(groups: Iterable[Mapping[str, Any]], names: tuple[str, ...]) -> list[tuple[Any, ...]]:
+    values: list[tuple[Any, ...]] = current_backend().values_in(groups, names)
+    return values
 
 
 def interface() -> dict[str, object]:

@@ -111,6 +111,18 @@ def test_plain_values_tensors_and_dtypes_stay_as_given():
         assert group["max_grad_norm"] == 0
 
 
+@pytest.mark.parametrize("container", [list, numpy.array, torch.tensor, from_a_config])
+def test_betas_that_are_changed_in_place_take_effect(container):
+    (p,) = make_params([5], "cpu")
+    optimizer = fusedopt.Adam([p])
+    betas = optimizer.param_groups[0]["betas"] = container([0.5, 0.5])
+    p.grad = torch.ones_like(p)
+    optimizer.step()
+    betas[0] = 0.25
+    optimizer.step()
+    assert optimizer.state[p]["exp_avg"].tolist() == [0.25 * 0.5 + 0.75] * 5
+
+
 def test_a_users_own_keys_stay_theirs_and_are_saved_plain():
     own = {"history": [], "config": from_a_config({"decay": [1, 2]}), "scales": numpy.ones(2)}
     optimizer = stepped(fusedopt.AdamW([{"params": make_params([5], "cpu"), **own}]))
