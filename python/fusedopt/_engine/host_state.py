@@ -7,7 +7,7 @@ import mmap
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -24,12 +24,15 @@ class _PinnedPages(mmap.mmap):
     """torch's pinned allocator would round the size up to a power of two."""
 
     unpin: Callable[[], None] | None = None
+    # If these were unmapped, CUDA would take the next memory at their addresses for pinned.
+    _stuck: ClassVar[list[_PinnedPages]] = []
 
     def __del__(self) -> None:
-        # CUDA is gone in a forked child, and may be at exit.
-        with contextlib.suppress(RuntimeError):
+        try:
             if self.unpin:
                 self.unpin()
+        except RuntimeError:  # As in a capture, in a forked child or at exit.
+            self._stuck.append(self)
 
 
 def pinned_zeros(models: Sequence[Tensor], gpu: int) -> list[Tensor]:

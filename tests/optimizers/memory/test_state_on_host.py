@@ -1,6 +1,7 @@
 import copy
 import os
 import subprocess
+import weakref
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import fusedopt
 from fusedopt import _host
+from fusedopt._engine.host_state import _PinnedPages
 from optimizers.memory.models import LEAN, Model, made, train, twins
 from reference import OPTIMIZERS
 from runs import SHAPES, clones, give_grads, make_params, snapshot, step_together, through_a_file
@@ -50,6 +52,19 @@ def test_it_changes_nothing_for_parameters_on_the_cpu():
     for each in pair:
         train(*each)
     assert snapshot(pair[0][1]) == snapshot(pair[1][1])
+
+
+@pytest.mark.parametrize("can_unpin", [True, False])
+def test_pages_stay_mapped_for_as_long_as_they_are_pinned(monkeypatch, can_unpin):
+    def unpin():
+        if not can_unpin:
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(_PinnedPages, "_stuck", [])
+    pages = _PinnedPages(-1, 4096)
+    pages.unpin, alive = unpin, weakref.ref(pages)
+    del pages
+    assert (alive() is None) == can_unpin
 
 
 @pytest.mark.parametrize(
