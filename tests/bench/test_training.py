@@ -30,7 +30,9 @@ def test_recipes_are_measured_beside_the_bare_step(device, tmp_path, capfd):
     chosen = ["--recipes", *names, "--peers", "torch-fused"]
     assert training.main([*small, *chosen, "--output", str(tmp_path / "report.json")]) == 0
 
-    results = json.loads((tmp_path / "report.json").read_text())["results"]
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert bool(report["link_bytes_per_second"]) == (device != "cpu")
+    results = report["results"]
     assert [(r["recipe"], r["batch"], r["status"]) for r in results] == [
         (name, batch, "ok") for name in ("bare", *names, "torch-fused") for batch in ("1x8", "2x8")
     ]

@@ -23,6 +23,7 @@ from ..._text import format_table
 from ..command import Parser, Report, conduct, count
 from ..device import open_device
 from ..machine import describe_machine, format_device, format_software
+from .link import link_bytes_per_second
 from .measurement import Bench, Result
 from .models import MODELS, Batch
 from .recipes import BARE, PEERS, RECIPES
@@ -43,8 +44,10 @@ def _run(options: argparse.Namespace) -> Iterator[Report]:
     recipes = [BARE, *map(RECIPES.__getitem__, options.recipes)]
     recipes += map(PEERS.__getitem__, options.peers)
     report = describe_machine(device.torch, ["transformers", *(each.package for each in recipes)])
+    uses_link = device.torch.type == "cuda" and any(each.host_bytes for each in recipes)
     report.update(
         gpu_cap_bytes=cap,
+        link_bytes_per_second=link_bytes_per_second(device.torch) if uses_link else None,
         models={name: {"parameters": MODELS[name].parameters} for name in options.models},
         results=[],
     )
@@ -62,10 +65,14 @@ def format_report(report: Report) -> str:
     rows = [["model", "batch", "recipe", "ms", "/ bare", "GPU GB", "host GB", "loss", ""]]
     for bare in (result for result in results if result.recipe == BARE.name):
         rows += (_row(r, bare) for r in results if (r.model, r.batch) == (bare.model, bare.batch))
-    cap = report["gpu_cap_bytes"]
+    machine = [format_device(report)]
+    if cap := report["gpu_cap_bytes"]:
+        machine.append(f"capped at {cap / 1e9:g} GB")
+    if link := report.get("link_bytes_per_second"):
+        machine.append(f"link {link / 1e9:.1f} GB/s each way at once")
     return "\n".join(
         [
-            format_device(report) + (f", capped at {cap / 1e9:g} GB" if cap else ""),
+            ", ".join(machine),
             format_software(report),
             "",
             format_table(rows, right_aligned=range(3, 8)),
