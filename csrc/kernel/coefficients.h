@@ -29,7 +29,9 @@ template <class Rule, class Real>
 FUSEDOPT_INLINE void derive(const typename Rule::Numbers& numbers, double lr, uint64_t count,
                             double grad_factor, NoiseKey noise, AnyCoefficients& out) {
   const auto factors = Rule::template derive<Real>(numbers, count, lr);
-  coefficients_in<Rule, Real>(out) = {Real(grad_factor), Real(lr), factors, noise};
+  // Field by field: assigned whole, nvcc stores LAMB's a byte at a time.
+  auto& c = coefficients_in<Rule, Real>(out);
+  c.grad_factor = Real(grad_factor), c.lr = Real(lr), c.factors = factors, c.noise = noise;
 }
 
 // A write to the host would hold up the next kernel, so updates that go ahead leave no mark. They
@@ -65,7 +67,7 @@ FUSEDOPT_INLINE bool prepare_row(const Table& table, uint32_t r, const Control& 
       note_skip(*control.skips, next_count, row.count);
   }
 
-  const uint64_t count = next_count >= 1 ? uint64_t(next_count) : 1;
+  const uint64_t count = next_count >= 1 ? uint64_t(::fmin(next_count, 0x1p63)) : 1;
   const NoiseKey noise = NoiseKey::of(group.seed, row.index, count);
   if (row.layout.needs_double()) {
     derive<Rule, double>(numbers, lr, count, grad_factor, noise, out);

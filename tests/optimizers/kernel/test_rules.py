@@ -104,6 +104,22 @@ def test_mixed_dtypes_and_devices_with_absent_gradients(device, optimizer):
     assert [int(optimizer.state[p]["step"]) for p in params] == [4] * len(params)
 
 
+@pytest.mark.parametrize("count", [1e20, float("inf")])
+def test_a_count_beyond_64_bits_leaves_no_bias_to_correct(device, count):
+    params = make_params([100], device)
+    give_grads(params)
+    results = []
+    for each in (1e9, count):
+        (p,) = clones(params)
+        p.grad = params[0].grad
+        optimizer = fusedopt.Adam([p])
+        optimizer.step()
+        optimizer.state[p]["step"].fill_(each)
+        optimizer.step()
+        results.append(p)
+    assert torch.equal(*results)
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_step_without_gradients_makes_no_state(device, optimizer):
     optimizer = optimizer([torch.ones(3, device=device)], max_grad_norm=1.0)
