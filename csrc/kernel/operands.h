@@ -37,6 +37,15 @@ struct Operands {
     return Noise(layout.stochastic, c.noise, window);
   }
 
+  template <class Window>
+  FUSEDOPT_INLINE Rounding weight_rounding(const Window& window) const {
+    if constexpr (Variant::kCoded) {
+      return Noise::by_block(layout.stochastic, c.noise, window);
+    } else {
+      return noise(window).for_param();
+    }
+  }
+
   const Coefficients<Rule, Real>& c;
   const Layout layout;
   const Array param, grad, extra;

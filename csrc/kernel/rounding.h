@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/layout.h"
 #include "kernel/pack.h"
 
 namespace fusedopt {
@@ -73,9 +74,23 @@ class Noise {
     return {stochastic_, number == 0 ? first_ & Bits(0xFFFF) : second_ >> 16};
   }
 
+  // For the weights beside 8-bit moments, whose kernels have no time to hash every element. Each
+  // block draws a and b, and element i takes the upper half of a + b * i. Any two elements are
+  // still independent (Dietzfelbinger's multiply-add-shift), so sums of errors are no larger.
+  template <class Window>
+  FUSEDOPT_INLINE static Rounding by_block(bool stochastic, const NoiseKey& key,
+                                           const Window& window) {
+    if (!stochastic) return {false, Bits(0)};
+    const auto block = uint32_t(uint64_t(window.index(0)) / kBlockElements);
+    const uint32_t a = mix(mix(block + key.low, 0x7FEB352D) ^ key.high, 0x846CA68B);
+    const uint32_t b = mix(mix(a, 0x846CA68B), 0x7FEB352D);
+    return {true, (Bits(a) + Bits(b) * window.low_indices()) >> 16};
+  }
+
  private:
-  FUSEDOPT_INLINE static Bits mix(Bits bits, uint32_t multiplier) {
-    return (bits ^ (bits >> 16)) * Bits(multiplier);
+  template <class Words>
+  FUSEDOPT_INLINE static Words mix(Words bits, uint32_t multiplier) {
+    return (bits ^ (bits >> 16)) * Words(multiplier);
   }
 
   bool stochastic_;

@@ -43,7 +43,7 @@ class WeightsAt {
   }
 
   FUSEDOPT_INLINE void store(Pack<Real> weights) const {
-    const Rounding rounding = row_.noise(window_).for_param();
+    const Rounding rounding = row_.weight_rounding(window_);
     Stored stored{Bits(0), Bits(0)};
     const bool is_split = visit_format(row_.layout.weights, [&](auto format) FUSEDOPT_LAMBDA {
       stored = format.split(convert<float>(weights), row_.extra.dtype, rounding);

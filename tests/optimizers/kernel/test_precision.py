@@ -94,10 +94,10 @@ def test_fp16_with_tiny_gradients_stays_finite(device, optimizer, size):
     assert p.isfinite().all()
 
 
-def drift(device, steps=50, **options):
+def drift(device, state_dtype, steps=50, **options):
     """Weights of 1 that are pushed down by a fortieth of a bf16 step each time."""
     params = [torch.ones(50_000, device=device, dtype=torch.bfloat16) for _ in range(2)]
-    optimizer = fusedopt.Adam(params, lr=1e-4, state_dtype=torch.float32, **options)
+    optimizer = fusedopt.Adam(params, lr=1e-4, state_dtype=state_dtype, **options)
     for _ in range(steps):
         for p in params:
             p.grad = torch.ones_like(p)
@@ -105,22 +105,25 @@ def drift(device, steps=50, **options):
     return [(1 - p.double()) / (steps * 1e-4) for p in params]
 
 
-def test_stochastic_rounding_is_unbiased_where_rounding_to_nearest_stalls(device):
-    assert (drift(device)[0] == 0).all()
-    first, second = drift(device, stochastic_rounding=True)
+@pytest.mark.parametrize("state_dtype", ["float32", "int8"])
+def test_stochastic_rounding_is_unbiased_where_rounding_to_nearest_stalls(device, state_dtype):
+    assert (drift(device, state_dtype)[0] == 0).all()
+    first, second = drift(device, state_dtype, stochastic_rounding=True)
     # Each of 50 steps moves a weight with probability 1e-4 * 256, if they are independent.
     deviation = ((1 - 0.0256) / (50 * 0.0256)) ** 0.5
     assert abs(first.mean() - 1) < 4 * deviation / 50_000**0.5
     assert abs(first.std() / deviation - 1) < 0.03
-    for a, b in ((first, second), (first[1:], first[:-1]), (first[4096:], first[:-4096])):
+    shifted = [(first[by:], first[:-by]) for by in (1, 2, 3, 8, 64, 128, 4096)]
+    for a, b in [(first, second), *shifted]:
         assert torch.corrcoef(torch.stack([a, b]))[0, 1].abs() < 0.02
 
 
-def test_stochastic_rounding_depends_on_the_seed_alone(device):
+@pytest.mark.parametrize("state_dtype", ["float32", "int8"])
+def test_stochastic_rounding_depends_on_the_seed_alone(device, state_dtype):
     runs = []
     for torch_seed, seed in enumerate([0, 0, 2**64 - 1]):
         torch.manual_seed(torch_seed)
-        runs.append(drift(device, 3, stochastic_rounding=True, seed=seed)[0])
+        runs.append(drift(device, state_dtype, 3, stochastic_rounding=True, seed=seed)[0])
     assert torch.equal(runs[0], runs[1])
     assert not torch.equal(runs[0], runs[2])
 
