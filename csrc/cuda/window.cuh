@@ -17,6 +17,11 @@ constexpr int kVectorBytes = 16;
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
+FUSEDOPT_INLINE void prefetch_to_l2(const void* array, int64_t element, int element_size) {
+  const char* address = static_cast<const char*>(array) + element * element_size;
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 template <int threads, int run>
 struct Shape {
   static constexpr int kThreads = threads, kRun = run;
@@ -111,8 +116,7 @@ struct Window {
   FUSEDOPT_INLINE void prefetch(const void* array, int element_size) const {
     const int element = threadIdx.x * kLanes;
     if (kWhole || element_size < 8 || element >= count) return;
-    const char* line = static_cast<const char*>(array) + (first + element) * element_size;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+    prefetch_to_l2(array, first + element, element_size);
   }
 
  private:

@@ -13,6 +13,25 @@ namespace fusedopt::cuda {
 // Registers come free only when a block's last warp ends, so small blocks keep more loads going.
 constexpr int kElementwiseThreads = 128;
 constexpr int kBlocksPerTile = kTileThreads / kElementwiseThreads;
+constexpr int kBlockSpan = kTileSize / kBlocksPerTile;
+
+// With 8-bit moments a thread computes for so long that too few loads are in flight. So each block
+// has L2 fetch what a later one will read: about as many blocks on as there are multiprocessors.
+template <class Operands>
+FUSEDOPT_INLINE void prefetch_for_later_block(const Operands& row, int64_t first, int64_t length) {
+  constexpr int kBlocksAhead = 128;
+  first += kBlocksAhead * kBlockSpan;
+  // State from the host is there only as far as the launch goes.
+  if (first + kBlockSpan > length || blockIdx.x + kBlocksAhead >= gridDim.x) return;
+  const int64_t element = first + threadIdx.x * kLanes;
+  const auto fetch = [&](const Array& a) { prefetch_to_l2(a.data, element, size_of(a.dtype)); };
+  fetch(row.param);
+  fetch(row.grad);
+  if (row.layout.weights != Weights::kPlain) fetch(row.extra);
+  fetch({row.moments[0], DType::kInt8});
+  fetch({row.moments[1], DType::kUInt8});
+  if (threadIdx.x == 0) prefetch_to_l2(row.moments[2], first / kBlockElements, sizeof(BlockHeader));
+}
 
 template <class Rule, class Variant>
 __global__ void __launch_bounds__(kElementwiseThreads, min_blocks<Variant>(kElementwiseThreads))
@@ -23,9 +42,15 @@ __global__ void __launch_bounds__(kElementwiseThreads, min_blocks<Variant>(kElem
   const bool skip = *workspace.skip;
   Place place = locate(workspace.table, batch, blockIdx.x / kBlocksPerTile);
   if (skip) return;
-  place.first += blockIdx.x % kBlocksPerTile * (kTileSize / kBlocksPerTile);
+  place.first += blockIdx.x % kBlocksPerTile * kBlockSpan;
+  const int64_t length = workspace.table.rows[place.row].length;
   visit_window<Rule, Variant, Shape<kElementwiseThreads, kRun>>(
-      workspace, place, [](const auto& row, auto window) { update_pass(row, window); });
+      workspace, place, [&](const auto& row, auto window) {
+        if constexpr (Variant::kCoded && Variant::kFixed) {
+          prefetch_for_later_block(row, place.first, length);
+        }
+        update_pass(row, window);
+      });
 }
 
 template <class Rule, class Variant>
