@@ -35,19 +35,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> Iterator[Report]:
     device = open_device(options.device)
-    cap = options.gpu_memory and 1e9 * options.gpu_memory
-    if cap:
-        total = torch.cuda.get_device_properties(device.torch).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total))
-    bench = Bench(device, options.batches, options.steps, cap or math.inf)
     # Peers come last, so that what their imports leave in memory is not laid to the others.
     recipes = [BARE, *map(RECIPES.__getitem__, options.recipes)]
     recipes += map(PEERS.__getitem__, options.peers)
     report = describe_machine(device.torch, ["transformers", *(each.package for each in recipes)])
     uses_link = device.torch.type == "cuda" and any(each.host_bytes for each in recipes)
+    link = link_bytes_per_second(device.torch) if uses_link else None
+    cap = options.gpu_memory and 1e9 * options.gpu_memory
+    if cap:
+        total = torch.cuda.get_device_properties(device.torch).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total))
+    bench = Bench(device, options.batches, options.steps, cap or math.inf)
     report.update(
         gpu_cap_bytes=cap,
-        link_bytes_per_second=link_bytes_per_second(device.torch) if uses_link else None,
+        link_bytes_per_second=link,
         models={name: {"parameters": MODELS[name].parameters} for name in options.models},
         results=[],
     )

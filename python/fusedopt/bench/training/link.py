@@ -7,14 +7,17 @@ import time
 
 import torch
 
+from ..._engine import pinned_zeros
+
 _BYTES = 256 << 20
 _COPIES, _ROUNDS = 4, 5
 
 
 def link_bytes_per_second(gpu: torch.device) -> float:
     """In each direction, while torch copies pinned memory both ways at once."""
-    on_host = torch.empty(2, _BYTES, dtype=torch.uint8, pin_memory=True)
-    on_gpu = torch.empty_like(on_host, device=gpu)
+    on_gpu = torch.empty(2, _BYTES, dtype=torch.uint8, device=gpu)
+    # torch's own pinned memory would stay in its cache, and be laid to every recipe.
+    (on_host,) = pinned_zeros([on_gpu], gpu.index)
     inbound, outbound = torch.cuda.Stream(gpu), torch.cuda.Stream(gpu)
     seconds = []
     for _ in range(_ROUNDS):
