@@ -25,7 +25,7 @@ function(add_backend binding json_torch json_abi)
                      csrc/binding/part.cpp csrc/binding/row_builder.cpp csrc/binding/storage.cpp
                      csrc/binding/update.cpp csrc/binding/readers/${binding}.cpp)
   # As one unit, pybind11 is parsed once and the reader inlines into the loop over parameters.
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_definitions(${target} PRIVATE FUSEDOPT_MODULE=${target})
   target_include_directories(${target} SYSTEM PRIVATE ${pybind11_INCLUDE_DIR})
   target_link_libraries(${target} PRIVATE fusedopt_kernels)

@@ -76,7 +76,7 @@ class Noise {
 
   // For the weights beside 8-bit moments, whose kernels have no time to hash every element. Each
   // block draws a and b, and element i takes the upper half of a + b * i. Any two elements are
-  // still independent (Dietzfelbinger's multiply-add-shift), so sums of errors are no larger.
+  // still independent (Dietzfelbinger's multiply-add-shift), so sums of errors keep their variance.
   template <class Window>
   FUSEDOPT_INLINE static Rounding by_block(bool stochastic, const NoiseKey& key,
                                            const Window& window) {
