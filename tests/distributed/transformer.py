@@ -109,12 +109,14 @@ def whole(tensor):
 def assert_same_run(optimizer, reference, tolerance=1e-5):
     """Compares the weights, and the norms that the last step reported."""
 
-    def figures(run):
-        weights = [whole(weight) for weight in run.master_params()]
-        ratios = run.trust_ratios() if isinstance(run, fusedopt.LAMB) else None
-        return {"weights": weights, "norm": run.grad_norm, "ratios": ratios}
+    def weights(run):
+        return [whole(weight) for weight in run.master_params()]
 
-    ours, theirs = figures(optimizer), figures(reference)
     check = partial(torch.testing.assert_close, check_device=False)
-    check(ours.pop("weights"), theirs.pop("weights"), rtol=0, atol=tolerance)
-    check(ours, theirs, rtol=tolerance, atol=0)
+    check(weights(optimizer), weights(reference), rtol=0, atol=tolerance)
+    check(optimizer.grad_norm, reference.grad_norm, rtol=tolerance, atol=0)
+    if isinstance(reference, fusedopt.LAMB):
+        # A ratio divides by the update's norm. Where the update all but cancels, as a gain's does
+        # here, the ratio magnifies the rounding of torch's gradients, which differs between CPUs.
+        update_sizes = [run.trust_ratios().reciprocal() for run in (optimizer, reference)]
+        check(*update_sizes, rtol=tolerance, atol=tolerance)
