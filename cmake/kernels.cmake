@@ -12,11 +12,15 @@ add_library(fusedopt_kernels STATIC csrc/core/chunks.cpp csrc/core/plan.cpp
                                     csrc/cpu/thread_pool.cpp csrc/kernel/rules.cpp)
 target_compile_options(fusedopt_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${arithmetic_flags}>")
 
-function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT csrc/cpu/kernels.cpp)
-  target_compile_definitions(kernels_${name} PRIVATE FUSEDOPT_TARGET=on_${name})
-  target_compile_options(kernels_${name} PRIVATE ${arithmetic_flags} ${ARGN})
+# For a source that is compiled several times, each with flags of its own.
+function(add_unit name source)
+  add_library(kernels_${name} OBJECT ${source})
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
   target_sources(fusedopt_kernels PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+function(add_instruction_set name)
+  add_unit(${name} csrc/cpu/kernels.cpp -DFUSEDOPT_TARGET=on_${name} ${arithmetic_flags} ${ARGN})
 endfunction()
 
 add_instruction_set(baseline)
@@ -35,6 +39,17 @@ if(kernels_cuda)
                                           csrc/cuda/pinned.cpp csrc/cuda/staging.cpp)
   target_include_directories(fusedopt_kernels SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(fusedopt_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+
+  # One unit for each rule, so that they build side by side.
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/kernel/rules.h)
+  file(READ csrc/kernel/rules.h rules)
+  if(NOT rules MATCHES "using Rules =[ \n]+RuleList<([A-Za-z0-9_, \n]+)>;")
+    message(FATAL_ERROR "csrc/kernel/rules.h must have 'using Rules = RuleList<Name, ...>;'.")
+  endif()
+  string(REGEX MATCHALL "[A-Za-z0-9_]+" rules "${CMAKE_MATCH_1}")
+  foreach(rule IN LISTS rules)
+    add_unit(${rule} csrc/cuda/rule_executor.cu -DFUSEDOPT_RULE=${rule} ${cuda_flags})
+  endforeach()
 else()
   target_sources(fusedopt_kernels PRIVATE csrc/cuda/absent.cpp)
 endif()

@@ -1,33 +1,16 @@
-// Runs an update on one GPU: upload, [gradient norm], prepare, and then each batch's kernels.
-// Nothing here waits for the device. The number of launches does not depend on the number of
-// tensors, though state on the host takes one for each chunk.
+// The unit with the kernels that all rules share, and the way into each rule's own unit.
 #include <algorithm>
 #include <map>
 #include <mutex>
 #include <utility>
 
-#include "core/executor.h"
-#include "cuda/conveyor.h"
-#include "cuda/graphs.h"
-#include "cuda/kernels/elementwise.cuh"
+#include "cuda/executor.cuh"
 #include "cuda/kernels/grad_norm.cuh"
-#include "cuda/kernels/prepare.cuh"
-#include "cuda/kernels/resident.cuh"
-#include "cuda/kernels/two_pass.cuh"
 #include "cuda/kernels/upload.cuh"
-#include "cuda/workspace_layout.h"
 #include "kernel/rules.h"
 
 namespace fusedopt::cuda {
-namespace {
 
-struct Gpu {
-  DeviceLimits limits;
-  uint32_t norm_blocks;  // As many as run at once.
-  bool can_overlap;      // It runs code compiled for sm_90 or later, not older PTX.
-};
-
-// For the current device. Throws if no code for it was baked in.
 const Gpu& describe(int device) {
   static std::mutex mutex;
   static std::map<int, Gpu> known;
@@ -42,137 +25,25 @@ const Gpu& describe(int device) {
                           kernel.ptxVersion >= 90};
 }
 
-template <class Rule>
-class GpuExecutor final : public Executor {
- public:
-  GpuExecutor(Work work, const Queue& queue)
-      : device_(queue.device),
-        gpu_(describe(device_)),
-        capturing_(is_capturing(static_cast<cudaStream_t>(queue.stream))),
-        // Graphs have no gaps to hide, and most drivers cannot capture an overlapped launch.
-        launch_{static_cast<cudaStream_t>(queue.stream), gpu_.can_overlap && !capturing_},
-        plan_(std::move(work), Rule::Variants::template find<Rule>, kTileSize,
-              Rule::kLayerwise && queue.exclusive && !queue.link
-                  ? resident_capacity<Rule>(gpu_.limits)
-                  : 0),
-        conveyor_(static_cast<Conveyor*>(queue.link)),
-        chunks_(conveyor_ ? Chunks(plan_, kTileSize, conveyor_->slots()) : Chunks()),
-        layout_(plan_, chunks_, Rule::kLayerwise, gpu_.norm_blocks),
-        staging_(layout_.uploaded()) {
-    layout_.stage(plan_, chunks_, staging_.data());
-  }
+void launch_upload(const Launcher& launch, const StagingBuffer& staging, void* workspace,
+                   size_t uploaded_end, size_t zeroed_end) {
+  launch(upload_kernel, kUploadBlocks, kUploadThreads,
+         reinterpret_cast<const uint4*>(staging.data()), static_cast<uint4*>(workspace),
+         uint32_t(uploaded_end / sizeof(uint4)), uint32_t(zeroed_end / sizeof(uint4)),
+         staging.unread_flags());
+}
 
-  size_t workspace_bytes() const override { return layout_.size(); }
-
-  void start(void* workspace) override {
-    const DeviceGuard guard(device_);
-    workspace_ = layout_.within(static_cast<char*>(workspace));
-    launch_(upload_kernel, kUploadBlocks, kUploadThreads,
-            reinterpret_cast<const uint4*>(staging_.data()), static_cast<uint4*>(workspace),
-            uint32_t(layout_.uploaded() / sizeof(uint4)),
-            uint32_t(layout_.zeroed() / sizeof(uint4)), staging_.unread_flags());
-    capturing_ ? staging_.leave_to_graph(launch_.stream) : staging_.leave_to_kernel();
-  }
-
-  void sum_grad_squares(Scalar grad_scale, double* total) override {
-    const DeviceGuard guard(device_);
-    launch_(grad_norm_kernel, std::clamp(plan_.tile_count(), 1u, gpu_.norm_blocks), kNormThreads,
-            workspace_, plan_.row_count(), plan_.tile_count(), grad_scale, total);
-  }
-
-  void update(const Control& control, Squares<double>* shard_squares) override {
-    const DeviceGuard guard(device_);
-    trust_ratios_ = control.trust_ratios;
-    shard_squares_ = shard_squares;
-    launch_(prepare_kernel<Rule>, blocks_for(plan_.row_count(), kRowThreads), kRowThreads,
-            workspace_, plan_.row_count(), control);
-    for_each_batch([&](auto variant, const Batch& batch) { run<decltype(variant)>(batch); });
-  }
-
-  void finish_shards() override {
-    if constexpr (Rule::kLayerwise) {
-      const DeviceGuard guard(device_);
-      for_each_batch([&](auto variant, const Batch& batch) { finish<decltype(variant)>(batch); });
-    }
-  }
-
- private:
-  template <class Variant>
-  void run(const Batch& batch) const {
-    if constexpr (!Rule::kLayerwise) {
-      with_state(batch, kAllArrays, [&](const Workspace& workspace, const Batch& tiles) {
-        launch_elementwise<Rule, Variant>(launch_, workspace, tiles);
-      });
-    } else {
-      if constexpr (Variant::kFixed && !Variant::kCoded) {
-        if (batch.resident && launch_resident<Rule, Variant>(launch_, gpu_.limits, workspace_,
-                                                             batch, trust_ratios_)) {
-          return;
-        }
-      }
-      const Arrays written = Variant::kCoded ? kNoArrays : kMomentArrays;
-      with_state(batch, written, [&](const Workspace& workspace, const Batch& tiles) {
-        launch_measure<Rule, Variant>(launch_, workspace, batch, tiles);
-      });
-      launch_sum<typename Variant::Real>(launch_, workspace_, batch, shard_squares_);
-      if (!shard_squares_) finish<Variant>(batch);
-    }
-  }
-
-  template <class Variant>
-  void finish(const Batch& batch) const {
-    launch_settle<Rule, typename Variant::Real>(launch_, workspace_, batch, shard_squares_,
-                                                trust_ratios_);
-    if (conveyor_) conveyor_->fence();
-    const Arrays written = Variant::kCoded ? kAllArrays : kWeightArrays;
-    with_state(batch, written, [&](const Workspace& workspace, const Batch& tiles) {
-      launch_apply<Rule, Variant>(launch_, workspace, tiles);
-    });
-  }
-
-  // Calls launch(workspace, tiles) with the tiles' state on the GPU: for the whole batch, or, if
-  // that state lives on the host, for one chunk after another.
-  template <class Launch>
-  void with_state(const Batch& batch, Arrays written, Launch launch) const {
-    if (!conveyor_) return launch(workspace_, batch);
-    for (const Chunk& chunk : chunks_.chunks) {
-      if (&plan_.batches[chunk.batch] != &batch) continue;
-      Workspace redirected = workspace_;
-      redirected.table.rows = workspace_.chunk_rows + chunk.first_copy - chunk.tiles.first_row;
-      conveyor_->bring(chunk, launch_.stream);
-      launch(redirected, chunk.tiles);
-      conveyor_->take_back(chunk, written, launch_.stream);
-    }
-  }
-
-  template <class Visitor>
-  void for_each_batch(Visitor visit) const {
-    for (const Batch& batch : plan_.batches) {
-      Rule::Variants::visit(batch.variant, [&](auto variant) { visit(variant, batch); });
-    }
-  }
-
-  const int device_;
-  const Gpu& gpu_;
-  const bool capturing_;
-  const Launcher launch_;
-  const Plan plan_;
-  Conveyor* const conveyor_;
-  const Chunks chunks_;
-  const WorkspaceLayout layout_;
-  StagingBuffer staging_;
-  Workspace workspace_{};
-  float* trust_ratios_ = nullptr;
-  Squares<double>* shard_squares_ = nullptr;
-};
-
-}  // namespace
+void launch_grad_norm(const Launcher& launch, const Gpu& gpu, const Workspace& workspace,
+                      const Plan& plan, Scalar grad_scale, double* total) {
+  launch(grad_norm_kernel, std::clamp(plan.tile_count(), 1u, gpu.norm_blocks), kNormThreads,
+         workspace, plan.row_count(), plan.tile_count(), grad_scale, total);
+}
 
 std::unique_ptr<Executor> make_executor(const char* rule_name, Work work, const Queue& queue) {
   const DeviceGuard guard(queue.device);
   std::unique_ptr<Executor> executor;
   Rules::visit(rule_name, [&](auto rule) {
-    executor = std::make_unique<GpuExecutor<decltype(rule)>>(std::move(work), queue);
+    executor = make_rule_executor<decltype(rule)>(std::move(work), queue);
   });
   return executor;
 }
