@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusedopt.bench.workloads import WORKLOADS
+from fusedopt.bench.step.workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
 SHORT = ["--model", "tiny", "--steps", "20", "--batch-size", "2"]

@@ -11,8 +11,8 @@ import torch
 
 from fusedopt import deepspeed
 from fusedopt.bench import __main__ as bench
-from fusedopt.bench import timing
-from fusedopt.bench.workloads import WORKLOADS, Workload
+from fusedopt.bench.harness import timing
+from fusedopt.bench.step.workloads import WORKLOADS, Workload
 
 PLOT_BENCH = Path(__file__).parents[2] / "scripts" / "plot-bench"
 SMALL_RUN = ["--device=cpu", "--workloads=small", "--peers=torch", "--steps", "adamw", "lamb"]

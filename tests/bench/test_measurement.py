@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fusedopt.bench.contenders import FUSEDOPT, PEERS
-from fusedopt.bench.device import open_device
-from fusedopt.bench.measurement import Case, measure
-from fusedopt.bench.steps import STEPS
-from fusedopt.bench.workloads import Workload
+from fusedopt.bench.harness.device import open_device
+from fusedopt.bench.step.contenders import FUSEDOPT, PEERS
+from fusedopt.bench.step.measurement import Case, measure
+from fusedopt.bench.step.steps import STEPS
+from fusedopt.bench.step.workloads import Workload
 
 SMALL = Workload("small", [(300, 70), (70,), (3,), (5, 3, 7, 7)])
 CPU = open_device(torch.device("cpu"))
@@ -17,7 +17,7 @@ CPU = open_device(torch.device("cpu"))
 @pytest.fixture(autouse=True)
 def no_collection(monkeypatch):
     """It takes far longer than a case of this size."""
-    monkeypatch.setattr("fusedopt.bench.measurement.gc", SimpleNamespace(collect=lambda: None))
+    monkeypatch.setattr("fusedopt.bench.step.measurement.gc", SimpleNamespace(collect=lambda: None))
 
 
 def run(step, contender=FUSEDOPT, gradients="fixed", workload=SMALL, device=CPU):

@@ -1,6 +1,6 @@
 import pytest
 
-from fusedopt.bench.workloads import WORKLOADS, Workload
+from fusedopt.bench.step.workloads import WORKLOADS, Workload
 
 pytest.importorskip("torch", minversion="2.11", reason="sharding is tested from torch 2.11 on")
 

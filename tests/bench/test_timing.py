@@ -2,7 +2,7 @@
 
 import pytest
 
-from fusedopt.bench import timing
+from fusedopt.bench.harness import timing
 
 
 class Simulation:

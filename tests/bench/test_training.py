@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fusedopt.bench.device import open_device
+from fusedopt.bench.harness.device import open_device
+from fusedopt.bench.step.workloads import WORKLOADS
 from fusedopt.bench.training import __main__ as training
 from fusedopt.bench.training import models, recipes
 from fusedopt.bench.training.measurement import Bench
-from fusedopt.bench.workloads import WORKLOADS
 
 pytest.importorskip("transformers", reason="needs the packages in requirements/frameworks.txt")
 

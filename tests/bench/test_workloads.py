@@ -1,6 +1,6 @@
 import pytest
 
-from fusedopt.bench.workloads import WORKLOADS
+from fusedopt.bench.step.workloads import WORKLOADS
 
 
 @pytest.mark.parametrize(

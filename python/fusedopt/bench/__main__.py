@@ -22,14 +22,14 @@ from dataclasses import replace
 
 import torch
 
-from .command import Parser, Report, conduct, count
-from .contenders import FUSEDOPT, PEERS, Contender
-from .device import open_device
-from .measurement import Case, measure
-from .report import add_results, describe_run, format_report
-from .steps import STEPS
-from .timing import copy_bandwidth
-from .workloads import WORKLOADS
+from .harness.command import Parser, Report, conduct, count
+from .harness.device import open_device
+from .harness.timing import copy_bandwidth
+from .step.contenders import FUSEDOPT, PEERS, Contender
+from .step.measurement import Case, measure
+from .step.report import add_results, describe_run, format_report
+from .step.steps import STEPS
+from .step.workloads import WORKLOADS
 
 _GRADIENTS_HELP = """fixed (default): they stay in place. moving: they are other tensors at new
 addresses on every step, as in training. Swapping them is not the optimizer's work, so host and

@@ -23,9 +23,9 @@ import torch
 from torch import Tensor
 
 from .._text import format_table
-from .command import Parser, Report, conduct, count, describe_error
-from .device import open_device
-from .machine import describe_machine, format_device, format_software
+from .harness.command import Parser, Report, conduct, count, describe_error
+from .harness.device import open_device
+from .harness.machine import describe_machine, format_device, format_software
 
 STREAMS = ("even", "fading", "tiny", "rare", "spread", "outlier")
 # A whole number of every format's blocks, so that the streams can be the rows of one tensor.

@@ -8,9 +8,9 @@ import torch
 
 import fusedopt
 
-from .command import Parser, count
-from .device import open_device
-from .timing import WARM_UP_CALLS, wall_seconds
+from .harness.command import Parser, count
+from .harness.device import open_device
+from .harness.timing import WARM_UP_CALLS, wall_seconds
 
 _ELEMENTS = 256  # So few that the cost of a tensor is all that shows.
 

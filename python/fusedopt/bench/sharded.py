@@ -17,13 +17,13 @@ from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from .command import Parser
-from .contenders import FUSEDOPT, PEERS, Contender
-from .device import Device, open_device
-from .model import Model
-from .steps import STEPS, Step
-from .timing import WARM_UP_CALLS, host_seconds
-from .workloads import WORKLOADS, Workload
+from .harness.command import Parser
+from .harness.device import Device, open_device
+from .harness.timing import WARM_UP_CALLS, host_seconds
+from .step.contenders import FUSEDOPT, PEERS, Contender
+from .step.model import Model
+from .step.steps import STEPS, Step
+from .step.workloads import WORKLOADS, Workload
 
 _ROUNDS = 5
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from fusedopt.bench.workloads import WORKLOADS
+from fusedopt.bench.step.workloads import WORKLOADS
 from fusedopt.deepspeed._contracts import CONTRACTS
 from with_deepspeed.comparison.configs import CONFIGS
 from with_deepspeed.comparison.report import read, report_losses, report_times

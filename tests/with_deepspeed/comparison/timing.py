@@ -21,9 +21,9 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder
 
-from fusedopt.bench.device import open_device
-from fusedopt.bench.timing import WARM_UP_CALLS, wall_seconds
-from fusedopt.bench.workloads import WORKLOADS
+from fusedopt.bench.harness.device import open_device
+from fusedopt.bench.harness.timing import WARM_UP_CALLS, wall_seconds
+from fusedopt.bench.step.workloads import WORKLOADS
 from fusedopt.deepspeed._contracts import CONTRACTS
 from with_deepspeed.comparison.report import milliseconds
 

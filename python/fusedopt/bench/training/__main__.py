@@ -20,9 +20,9 @@ import torch
 
 from ... import _compat
 from ..._text import format_table
-from ..command import Parser, Report, conduct, count
-from ..device import open_device
-from ..machine import describe_machine, format_device, format_software
+from ..harness.command import Parser, Report, conduct, count
+from ..harness.device import open_device
+from ..harness.machine import describe_machine, format_device, format_software
 from .link import link_bytes_per_second
 from .measurement import Bench, Result
 from .models import MODELS, Batch

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from ..._host import available_bytes
-from ..command import describe_error
-from ..device import Device
-from ..moments import state_bytes
+from ..harness.command import describe_error
+from ..harness.device import Device
+from ..step.moments import state_bytes
 from . import resident
 from .models import MODELS, Batch, make_model
 from .recipes import BARE, Recipe

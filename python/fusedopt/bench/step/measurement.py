@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..harness.command import describe_error
+from ..harness.device import Device
+from ..harness.timing import WARM_UP_CALLS, Pause, host_seconds, wall_seconds
 from .check import WrongResult, take_checked_step
-from .command import describe_error
 from .contenders import Contender
-from .device import Device
 from .model import Model
 from .moments import state_bytes
 from .steps import Step
-from .timing import WARM_UP_CALLS, Pause, host_seconds, wall_seconds
 from .workloads import Workload
 
 _HEADROOM_BYTES = 1 << 30

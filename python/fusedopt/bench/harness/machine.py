@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 import torch
 
-from .._cpu import cpu_name
-from .._loader import load_backend, name_of
+from ..._cpu import cpu_name
+from ..._loader import load_backend, name_of
 from .command import Report
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .._loader import BackendError
+from ..._loader import BackendError
 
 Report = dict[str, Any]
 

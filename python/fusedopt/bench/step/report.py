@@ -7,9 +7,9 @@ from dataclasses import asdict
 
 import torch
 
-from .._text import format_table
-from .command import Report
-from .machine import describe_machine, format_device, format_software
+from ..._text import format_table
+from ..harness.command import Report
+from ..harness.machine import describe_machine, format_device, format_software
 from .measurement import Case, Result
 
 

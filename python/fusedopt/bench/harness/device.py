@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from .._host import available_bytes
+from ..._host import available_bytes
 
 _FASTEST_GPU_CLOCK = 3e9
 
