@@ -22,7 +22,7 @@ function(add_backend binding json_torch json_abi)
   set(target _${binding})
   Python_add_library(${target} MODULE WITH_SOABI
                      csrc/binding/containers.cpp csrc/binding/geometry.cpp csrc/binding/module.cpp
-                     csrc/binding/part.cpp csrc/binding/row_builder.cpp csrc/binding/storage.cpp
+                     csrc/binding/part.cpp csrc/binding/row_builder.cpp csrc/binding/scheme.cpp
                      csrc/binding/update.cpp csrc/binding/readers/${binding}.cpp)
   # As one unit, pybind11 is parsed once and the reader inlines into the loop over parameters.
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -6,7 +6,7 @@ torch's optimizers are not the oracle: some of their paths are wrong on strided 
 import torch
 
 import fusedopt
-from fusedopt._base.formats import codes
+from fusedopt._base.state.formats import codes
 from runs import give_grads, params_of
 
 # Of the arithmetic and one store, relative to a tensor's largest value.
@@ -120,7 +120,7 @@ def checked_step(optimizer, grad_scale=1.0, step=None):
             assert torch.equal(exact(masters[i] if mastered else p), weights)
             continue
         assert torch.equal(exact(p.grad), grads[p]), "a gradient was written"
-        actual, stochastic = optimizer.state[p], group["stochastic_rounding"]
+        actual, stochastic = optimizer.state[p], group["stochastic_rounding"] is not False
         assert float(actual["step"]) == state.pop("step")
         of_state = max(floor, tolerance_of(actual[moments[0]], stochastic=stochastic))
         if p.dtype != torch.float64 and p.dtype != torch.complex128:

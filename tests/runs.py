@@ -38,6 +38,19 @@ def step_together(*optimizers, steps=3):
             optimizer.step()
 
 
+def pushed(optimizer, gradient=1.0, steps=1):
+    """Steps with that value in every element of every gradient."""
+    for _ in range(steps):
+        for p in params_of(optimizer):
+            p.grad = torch.full_like(p, gradient)
+        optimizer.step()
+    return optimizer
+
+
+def ones(dtype=torch.float32, length=256, device="cpu"):
+    return [torch.ones(length, dtype=dtype, device=device, requires_grad=True)]
+
+
 def stepped(optimizer):
     step_together(optimizer, steps=1)
     return optimizer

@@ -18,7 +18,7 @@ namespace {
 py::dict describe_interface() {
   py::dict interface;
   interface["Settings"] = SettingsFields::kFields;
-  interface["Storage"] = StorageFields::kFields;
+  interface["Scheme"] = SchemeFields::kFields;
   interface["shared numbers"] = SharedNumbers::kFields;
   for (const RuleFacts& rule : describe_rules()) {
     interface[rule.name] =
@@ -62,12 +62,13 @@ void define(py::module_& module) {
       py::call_guard<py::gil_scoped_release>());
 
   py::class_<cuda::HostLink>(module, "HostLink", py::module_local())
-      .def(py::init([](int device, uintptr_t window, size_t bytes) {
-        return cuda::make_host_link(device, reinterpret_cast<void*>(window), bytes);
+      .def(py::init([](int device, uintptr_t dock, size_t bytes) {
+        return cuda::make_host_link(device, reinterpret_cast<void*>(dock), bytes);
       }))
       .def("drain", &cuda::HostLink::drain, py::call_guard<py::gil_scoped_release>());
 
   py::class_<Part, std::shared_ptr<Part>>(module, "Part", py::module_local())
+      .def_readonly("rule", &Part::rule)
       .def_readonly("device", &Part::device)
       .def_readonly("sharding", &Part::sharding)
       .def_readonly("streams", &Part::streams)
@@ -83,8 +84,10 @@ void define(py::module_& module) {
       .def(py::init<py::list>())
       .def("add_params", &Update::add_params)
       .def("add_columns", &Update::add_columns)
+      .def("add_idle", &Update::add_idle)
       .def_property_readonly("refusals", &Update::refusals)
       .def_property_readonly("parts", &Update::parts)
+      .def("crossing", &Update::crossing)
       .def("mark_written", &Update::mark_written);
 }
 

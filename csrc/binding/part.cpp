@@ -14,17 +14,16 @@ void Part::add(const Row& row) {
   group_limit_ = std::max(group_limit_, int64_t{row.group} + 1);
 }
 
-size_t Part::plan_for_cpu(const std::string& rule, const py::list& rates, py::handle place,
-                          int threads) {
-  executor_ = cpu::make_executor(rule.c_str(), finished_work(rates, place), threads);
+size_t Part::plan_for_cpu(const py::list& rates, py::handle fetch, int threads) {
+  executor_ = cpu::make_executor(rule_name().c_str(), finished_work(rates, fetch), threads);
   return executor_->workspace_bytes();
 }
 
-size_t Part::plan_for_gpu(const std::string& rule, const py::list& rates, py::handle place,
-                          uintptr_t stream, bool exclusive, cuda::HostLink* link) {
-  if (streams != (link != nullptr)) throw py::value_error("state on the host needs a window");
+size_t Part::plan_for_gpu(const py::list& rates, py::handle fetch, uintptr_t stream, bool exclusive,
+                          cuda::HostLink* link) {
+  if (streams != (link != nullptr)) throw py::value_error("state on the host needs a conveyor");
   const cuda::Queue queue{device, reinterpret_cast<void*>(stream), exclusive && !sharding, link};
-  executor_ = cuda::make_executor(rule.c_str(), finished_work(rates, place), queue);
+  executor_ = cuda::make_executor(rule_name().c_str(), finished_work(rates, fetch), queue);
   return executor_->workspace_bytes();
 }
 
@@ -35,22 +34,25 @@ void Part::start(py::handle workspace) {
   executor().start(memory);
 }
 
-void Part::sum_grad_squares(py::handle grad_scale, py::handle total) {
+void Part::sum_grad_squares(py::handle grad_scale, py::handle total, py::handle spoilt) {
   const Scalar scale = scalar(grad_scale);
   double* const out = array<double>(total, DType::kFloat64, 1);
+  double* const flags = array<double>(spoilt, DType::kFloat64, index_limit_);
   const py::gil_scoped_release release;
-  executor().sum_grad_squares(scale, out);
+  executor().sum_grad_squares(scale, out, flags);
 }
 
 void Part::update(py::handle grad_scale, py::handle found_inf, py::handle grad_squares,
-                  py::handle grad_norm, py::handle trust_ratios, py::handle shard_squares,
-                  uintptr_t skips) {
+                  py::handle grad_norm, py::handle spoilt, py::handle trust_ratios,
+                  py::handle shard_squares, uintptr_t skips, uint64_t step) {
   const Control control{scalar(grad_scale),
                         scalar(found_inf),
                         array<double>(grad_squares, DType::kFloat64, 1),
                         array<float>(grad_norm, DType::kFloat32, 1),
+                        array<double>(spoilt, DType::kFloat64, index_limit_),
                         array<float>(trust_ratios, DType::kFloat32, index_limit_),
-                        reinterpret_cast<Skips*>(skips)};
+                        reinterpret_cast<Skips*>(skips),
+                        step};
   auto* const squares = array<Squares<double>>(shard_squares, DType::kFloat64, 2 * index_limit_);
   const py::gil_scoped_release release;
   executor().update(control, squares);
@@ -97,13 +99,13 @@ Scalar Part::scalar(py::handle number_or_tensor) {
   return on_device;
 }
 
-Work Part::finished_work(const py::list& rates, py::handle place) {
+Work Part::finished_work(const py::list& rates, py::handle fetch) {
   if (executor_) throw py::value_error("this part has been planned already");
-  const auto placed = [&](py::handle number) -> Scalar {
+  const auto fetched = [&](py::handle number) -> Scalar {
     if (PyFloat_Check(number.ptr())) return {Scalar::kValue, {PyFloat_AS_DOUBLE(number.ptr())}};
     if (PyLong_Check(number.ptr())) return scalar(number);
-    const py::object readable = place(number);
-    placed_.append(readable);
+    const py::object readable = fetch(number);
+    fetched_.append(readable);
     return scalar(readable);
   };
   work_.groups.resize(group_limit_);
@@ -112,9 +114,9 @@ Work Part::finished_work(const py::list& rates, py::handle place) {
     const auto settings = fields_of<SettingsFields>(py::object(settings_[number]));
     const auto numbers = settings.numbers.cast<py::tuple>();
     if (numbers.size() > kMostNumbers) throw py::value_error("a group has too many numbers");
-    std::transform(numbers.begin(), numbers.end(), group.numbers, placed);
-    group.lr = placed(py::object(rates[number]));
-    group.seed = fields_of<StorageFields>(settings.storage).seed.cast<uint64_t>();
+    std::transform(numbers.begin(), numbers.end(), group.numbers, fetched);
+    group.lr = fetched(py::object(rates[number]));
+    group.seed = fields_of<SchemeFields>(settings.scheme).seed.cast<uint64_t>();
   }
   return std::move(work_);
 }

@@ -9,34 +9,52 @@ constexpr Fault kOtherDevice = "is on another device than the parameter";
 
 bool is_half(DType dtype) { return dtype == DType::kBFloat16 || dtype == DType::kFloat16; }
 
+bool is_on_host(const TensorView& number, DType dtype) {
+  return number.device == kCpu && number.dtype == dtype && number.count == 1;
+}
+
+template <class T>
+T first_of(const TensorView& view) {
+  return *reinterpret_cast<const T*>(view.data);
+}
+
+// Whether the moments are narrower than they would start, as after model.float().
+bool has_narrow_moments(const Layout& layout) {
+  if (layout.param == DType::kFloat64) return layout.moments != DType::kFloat64;
+  const bool is_plain_bfloat16 =
+      layout.param == DType::kBFloat16 && layout.weights == Weights::kPlain;
+  return is_half(layout.moments) && !(is_plain_bfloat16 && layout.moments == layout.param);
+}
+
 }  // namespace
 
 // Inlining the reads into it saves a twelfth of an update's instructions.
 [[gnu::flatten]] Refusal RowBuilder::build(const ByRole& tensors, Fault grad_fault,
-                                           const Storage& storage, Row& row) {
+                                           const Scheme& scheme, Row& row) {
   if (const Fault fault = check_param(tensors[kParam])) return {kParam, fault};
   if (grad_fault) return {kGrad, grad_fault};
   if (!is_float(grad_.dtype)) return {kGrad, faults::kDType};
   if (const Fault fault = check_like_param(grad_, param_.device)) return {kGrad, fault};
 
-  state_device_ = storage.on_host ? kCpu : param_.device;
+  state_device_ = scheme.on_host ? kCpu : param_.device;
   row.param = param_.data;
   row.grad = grad_.data;
   row.length = param_.count * (param_.is_complex ? 2 : 1);
   Layout& layout = row.layout;
-  layout.param = layout.extra = param_.dtype;
+  layout.param = layout.extra = layout.moments = param_.dtype;
   layout.grad = grad_.dtype;
-  if (const Refusal refusal = read_moments(tensors, storage, row); refusal.fault) return refusal;
-  if (const Refusal refusal = read_extra(tensors, storage, row); refusal.fault) return refusal;
+  if (const Refusal refusal = read_moments(tensors, scheme, row); refusal.fault) return refusal;
+  if (const Refusal refusal = read_extra(tensors, scheme, row); refusal.fault) return refusal;
+
+  if (scheme.widens && layout.moment_count && has_narrow_moments(layout)) {
+    return {kFirstMoment, kWrongDType};
+  }
 
   const bool rounds_param = layout.weights == Weights::kPlain && is_half(layout.param);
-  if (storage.stochastic_rounding && rounds_param && layout.param == DType::kFloat16) {
-    return {kParam, "is float16, which stochastic_rounding cannot round; use master_weights"};
-  }
-  const bool rounds_state =
-      layout.moments == DType::kBFloat16 || layout.weights == Weights::kByteRemainder;
-  layout.stochastic = storage.stochastic_rounding && (rounds_param || rounds_state);
-  return {kCount, storage.keys[kCount] ? read_count(tensors[kCount], row) : nullptr};
+  const bool rounds_moments = layout.moment_count && is_half(layout.moments);
+  layout.stochastic = scheme.stochastic_rounding &&
+                      (rounds_param || rounds_moments || layout.weights == Weights::kByteRemainder);
+  return {kCount, scheme.keys[kCount] ? read_count(tensors[kCount], row) : nullptr};
 }
 
 void RowBuilder::describe_strides(Row& row, std::vector<Dim>& dims) const {
@@ -67,14 +85,14 @@ Fault RowBuilder::read_state(PyObject* tensor, void*& data) {
   return order_.is_dense(state_) ? nullptr : "is not laid out like the parameter";
 }
 
-Refusal RowBuilder::read_moments(const ByRole& tensors, const Storage& storage, Row& row) {
+Refusal RowBuilder::read_moments(const ByRole& tensors, const Scheme& scheme, Row& row) {
   Layout& layout = row.layout;
-  layout.moment_count = storage.moment_arrays;
-  if (storage.moment_dtype == DType::kInt8) return read_codes(tensors, row);
+  layout.moment_count = scheme.moment_arrays;
+  if (scheme.moment_dtype == DType::kInt8) return read_codes(tensors, row);
   for (int i = 0; i < layout.moment_count; ++i) {
     const auto role = Role(kFirstMoment + i);
     if (const Fault fault = read_state(tensors[role], row.moments[i])) return {role, fault};
-    if (i == 0) layout.moments = storage.moment_dtype.value_or(state_.dtype);
+    if (i == 0) layout.moments = scheme.moment_dtype.value_or(state_.dtype);
     if (!is_float(state_.dtype) || state_.dtype != layout.moments) return {role, kWrongDType};
   }
   return {};
@@ -91,10 +109,8 @@ Refusal RowBuilder::read_codes(const ByRole& tensors, Row& row) {
     if (state_.dtype != (i ? DType::kUInt8 : DType::kInt8)) return {role, kWrongDType};
   }
   // Codes that were cut or grown can still fill as many blocks, but not with the same elements.
-  PyObject* const length = tensors[kCodedLength];
-  int overflow;
-  if (!length || !PyLong_Check(length) ||
-      PyLong_AsLongLongAndOverflow(length, &overflow) != row.length) {
+  if (!tensors[kCodedLength] || reader_.read(tensors[kCodedLength], state_) ||
+      !is_on_host(state_, DType::kInt64) || first_of<int64_t>(state_) != row.length) {
     return {kCodedLength, "is not the parameter's"};
   }
   if (!tensors[kBlockHeaders]) return {kBlockHeaders, kMissing};
@@ -108,17 +124,22 @@ Refusal RowBuilder::read_codes(const ByRole& tensors, Row& row) {
 }
 
 // Chooses the format of the weights, and reads its second array.
-Refusal RowBuilder::read_extra(const ByRole& tensors, const Storage& storage, Row& row) {
+Refusal RowBuilder::read_extra(const ByRole& tensors, const Scheme& scheme, Row& row) {
   Refusal refusal{};
-  if (storage.mirror) refusal = {kParam, "must be float32 to have a 16-bit copy"};
-  for (size_t i = 0; i < storage.extra_roles.size(); ++i) {
-    if (!storage.extra_roles[i] || kExtraArrays[i].param != param_.dtype) continue;
-    const Role role = *storage.extra_roles[i];
-    if (const Fault fault = read_state(tensors[role], row.extra)) return {role, fault};
-    row.layout.weights = kExtraArrays[i].format;
-    row.layout.extra = state_.dtype;
-    if (state_.dtype == kExtraArrays[i].extra) return {};
-    refusal = {role, kWrongDType};
+  if (scheme.mirror) refusal = {kParam, "must be float32 to have a 16-bit copy"};
+  for (size_t i = 0; i < scheme.extra_roles.size(); ++i) {
+    if (!scheme.extra_roles[i]) continue;
+    const Role role = *scheme.extra_roles[i];
+    if (kExtraArrays[i].param != param_.dtype) {
+      const bool is_left_over = !scheme.mirror && tensors[role] && tensors[role] != Py_None;
+      if (is_left_over) return {role, "is from before the parameter was cast"};
+    } else if (row.layout.weights == Weights::kPlain) {
+      if (const Fault fault = read_state(tensors[role], row.extra)) return {role, fault};
+      refusal = {role, state_.dtype == kExtraArrays[i].extra ? nullptr : kWrongDType};
+      if (refusal.fault) continue;
+      row.layout.weights = kExtraArrays[i].format;
+      row.layout.extra = state_.dtype;
+    }
   }
   return refusal;
 }
@@ -128,8 +149,12 @@ Fault RowBuilder::read_count(PyObject* tensor, Row& row) {
   if (const Fault fault = reader_.read(tensor, state_)) return fault;
   if (state_.count != 1) return "does not have one element";
   if (state_.device != param_.device) return kOtherDevice;
-  row.count = reinterpret_cast<float*>(state_.data);
-  return state_.dtype == DType::kFloat32 && !state_.is_complex ? nullptr : kWrongDType;
+  row.count = state_.data;
+  row.count_dtype = state_.dtype;
+  if (state_.is_complex) return kWrongDType;
+  // torch's float32 stops counting at 2^24, so it serves only where the host can see that coming.
+  const bool can_count = is_on_host(state_, DType::kFloat32) && first_of<float>(state_) < 0x1p24f;
+  return can_count || state_.dtype == DType::kFloat64 ? nullptr : kWrongDType;
 }
 
 }  // namespace fusedopt

@@ -4,9 +4,10 @@
 
 #include <vector>
 
+#include "binding/extents.h"
 #include "binding/geometry.h"
 #include "binding/reader.h"
-#include "binding/storage.h"
+#include "binding/scheme.h"
 #include "core/table.h"
 
 namespace fusedopt {
@@ -24,19 +25,25 @@ class RowBuilder {
   TensorView& grad() { return grad_; }
 
   // Fills all of `row` but its dims, group and index.
-  Refusal build(const ByRole& tensors, Fault grad_fault, const Storage& storage, Row& row);
+  Refusal build(const ByRole& tensors, Fault grad_fault, const Scheme& scheme, Row& row);
 
-  // After a successful build.
+  Fault check_param(PyObject* param);
+
+  // After either has succeeded.
   int device() const { return param_.device; }
+  Extent extent(uint32_t index) const {
+    const auto start = reinterpret_cast<uintptr_t>(param_.data);
+    const int64_t bytes = param_.span() * size_of(param_.dtype) * (param_.is_complex ? 2 : 1);
+    return {start, param_.count ? start + bytes : start, index};
+  }
   void describe_strides(Row& row, std::vector<Dim>& dims) const;
 
  private:
-  Fault check_param(PyObject* param);
   Fault check_like_param(const TensorView& view, int device) const;
   Fault read_state(PyObject* tensor, void*& data);
-  Refusal read_moments(const ByRole& tensors, const Storage& storage, Row& row);
+  Refusal read_moments(const ByRole& tensors, const Scheme& scheme, Row& row);
   Refusal read_codes(const ByRole& tensors, Row& row);
-  Refusal read_extra(const ByRole& tensors, const Storage& storage, Row& row);
+  Refusal read_extra(const ByRole& tensors, const Scheme& scheme, Row& row);
   Fault read_count(PyObject* tensor, Row& row);
 
   Reader& reader_;

@@ -12,12 +12,24 @@ namespace py = pybind11;
 namespace fusedopt {
 namespace {
 
-void read_entry(PyObject* entry, const Storage& storage, ByRole& tensors) {
+void read_entry(PyObject* entry, const Scheme& scheme, ByRole& tensors) {
   const bool is_dict = entry && PyDict_Check(entry);
 #pragma GCC unroll 16
   for (int role = kFirstMoment; role < kRoles; ++role) {
-    tensors[role] = is_dict ? item_or_null(entry, storage.keys[role]) : nullptr;
+    tensors[role] = is_dict ? item_or_null(entry, scheme.keys[role]) : nullptr;
   }
+}
+
+// A key that the user has set beside 8-bit moments, for instance. Most entries have no room for
+// one.
+PyObject* rival_in(PyObject* entry, const Scheme& scheme, const Row& row) {
+  if (!entry || scheme.float_keys.empty()) return nullptr;
+  const int used = row.layout.moment_count + 2 * row.layout.is_coded() + !!row.extra + !!row.count;
+  if (PyDict_GET_SIZE(entry) == used) return nullptr;
+  for (const py::handle key : scheme.float_keys) {
+    if (item_or_null(entry, key.ptr())) return key.ptr();
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -28,6 +40,7 @@ template <class Find, class Read>
 void Update::read_prefetched(size_t count, Find find, Read read) {
   constexpr size_t kRunLength = 16;
   const Reader::Scope scope;
+  extents_.reserve(count);
   std::array<Candidate, kRunLength> run;
   std::array<PyObject*, kRunLength * kRoles> present;
   for (size_t next = 0; next < count;) {
@@ -49,48 +62,52 @@ void Update::add_params(const py::list& lists, const py::dict& state) {
   for (const py::handle list : lists) count += length_of(list);
   StateIndex entries(state.ptr());
   uint32_t group = -1;
-  const Storage* storage = nullptr;
-  PyObject* params = nullptr;
+  const Scheme* scheme = nullptr;
+  PyObject *params = nullptr, *rule = nullptr;
   size_t start = 0, end = 0;  // The indices of the group's parameters.
   const auto find = [&](size_t index, Candidate& found) {
     while (index == end) {
       params = PyList_GET_ITEM(lists.ptr(), ++group);
       start = std::exchange(end, end + PyList_GET_SIZE(params));
-      storage = &storage_of(group);
+      scheme = &scheme_of(group);
+      rule = settings_of(group).rule.ptr();
     }
     PyObject* const param = PyList_GET_ITEM(params, index - start);
     if (param == Py_None) return false;
     found.tensors[kParam] = param;
     found.tensors[kGrad] = nullptr;
-    found.storage = storage;
+    found.scheme = scheme;
+    found.rule = rule;
     found.group = group;
     found.index = uint32_t(index);
-    read_entry(entries.next_if_for(param), *storage, found.tensors);
+    read_entry(found.entry = entries.next_if_for(param), *scheme, found.tensors);
     return true;
   };
   read_prefetched(count, find, [&](Candidate& found) {
     ByRole& tensors = found.tensors;
     Fault grad_fault;
     if (!reader_.read_grad(tensors[kParam], builder_.grad(), grad_fault)) return;
-    if (!tensors[kFirstMoment])
-      read_entry(entries.search(tensors[kParam]), *found.storage, tensors);
+    if (!found.entry) {
+      read_entry(found.entry = entries.search(tensors[kParam]), *found.scheme, tensors);
+    }
     add(found, grad_fault, 0);
   });
 }
 
 void Update::add_columns(uint32_t group, const py::list& indices, const py::dict& columns,
                          int sharding) {
-  const Storage& storage = storage_of(group);
+  const Scheme& scheme = scheme_of(group);
+  PyObject* const rule = settings_of(group).rule.ptr();
   ByRole lists;
   for (int role = 0; role < kRoles; ++role) {
-    PyObject* list = lists[role] = item_or_null(columns.ptr(), storage.keys[role]);
+    PyObject* list = lists[role] = item_or_null(columns.ptr(), scheme.keys[role]);
     if (list ? length_of(list) != indices.size() : role <= kGrad) {
-      throw py::value_error(py::str(storage.keys[role]).cast<std::string>() +
+      throw py::value_error(py::str(scheme.keys[role]).cast<std::string>() +
                             " needs one tensor per parameter");
     }
   }
   const auto find = [&](size_t i, Candidate& found) {
-    found = {{}, &storage, group, indices[i].cast<uint32_t>()};
+    found = {{}, nullptr, &scheme, rule, group, indices[i].cast<uint32_t>()};
     for (int role = 0; role < kRoles; ++role) {
       if (lists[role]) found.tensors[role] = PyList_GET_ITEM(lists[role], i);
     }
@@ -101,33 +118,65 @@ void Update::add_columns(uint32_t group, const py::list& indices, const py::dict
   });
 }
 
-const Storage& Update::storage_of(uint32_t group) {
-  const py::handle storage = fields_of<SettingsFields>(py::object(settings_[group])).storage;
-  return storages_.try_emplace(storage.ptr(), storage).first->second;
+void Update::add_idle(const py::list& lists, const py::dict& state) {
+  const Reader::Scope scope;
+  StateIndex entries(state.ptr());
+  uint32_t index = 0;
+  for (const py::handle list : lists) {
+    for (const py::handle param : list) {
+      PyObject* const entry = entries.search(param.ptr());
+      Fault ignored;
+      if (entry && PyObject_IsTrue(entry) == 1 &&
+          !reader_.read_grad(param.ptr(), builder_.grad(), ignored) &&
+          !builder_.check_param(param.ptr())) {
+        extents_.add(builder_.extent(index));
+      }
+      ++index;
+    }
+  }
+}
+
+SettingsFields Update::settings_of(uint32_t group) const {
+  return fields_of<SettingsFields>(py::object(settings_[group]));
+}
+
+const Scheme& Update::scheme_of(uint32_t group) {
+  const py::handle scheme = settings_of(group).scheme;
+  return schemes_.try_emplace(scheme.ptr(), scheme).first->second;
 }
 
 void Update::add(const Candidate& candidate, Fault grad_fault, int sharding) {
-  const Storage& storage = *candidate.storage;
+  const Scheme& scheme = *candidate.scheme;
   Row row{};
-  const auto [role, fault] = builder_.build(candidate.tensors, grad_fault, storage, row);
-  if (fault) {
-    return refusals_.append(py::make_tuple(candidate.index, py::handle(storage.keys[role]), fault));
+  const auto [role, fault] = builder_.build(candidate.tensors, grad_fault, scheme, row);
+  if (fault) return refuse(candidate, scheme.keys[role], fault);
+  if (PyObject* const rival = rival_in(candidate.entry, scheme, row)) {
+    return refuse(candidate, rival, "belongs to another format");
   }
-  Part& part = part_for(builder_.device(), sharding, storage.on_host && builder_.device() != kCpu);
+  const int device = builder_.device();
+  Part& part = part_for(candidate.rule, device, sharding, scheme.on_host && device != kCpu);
+  extents_.add(builder_.extent(candidate.index));
   builder_.describe_strides(row, part.dims());
   row.group = candidate.group;
   row.index = candidate.index;
   part.add(row);
   reader_.will_write(candidate.tensors[kParam]);
-  if (storage.mirror) reader_.will_write(candidate.tensors[kFirstExtra]);
+  if (scheme.mirror) reader_.will_write(candidate.tensors[kFirstExtra]);
 }
 
-Part& Update::part_for(int device, int sharding, bool streams) {
+void Update::refuse(const Candidate& candidate, py::handle key, Fault fault) {
+  refusals_.append(py::make_tuple(candidate.index, key, fault));
+}
+
+Part& Update::part_for(PyObject* rule, int device, int sharding, bool streams) {
   for (const auto& part : parts_) {
-    if (part->device == device && part->sharding == sharding && part->streams == streams)
+    if (part->rule.ptr() == rule && part->device == device && part->sharding == sharding &&
+        part->streams == streams) {
       return *part;
+    }
   }
-  Part& part = *parts_.emplace_back(std::make_shared<Part>(device, sharding, streams, settings_));
+  Part& part =
+      *parts_.emplace_back(std::make_shared<Part>(rule, device, sharding, streams, settings_));
   part.reserve(still_to_come_);
   return part;
 }

@@ -1,6 +1,6 @@
-// Cuts a plan whose state is in host memory into chunks that fit the slots of a window on the GPU.
+// Cuts a plan whose state is in host memory into chunks that fit the bays of a dock on the GPU.
 //
-// A chunk is a run of a batch's tiles, with copies of their rows whose state points into its slot.
+// A chunk is a run of a batch's tiles, with copies of their rows whose state points into its bay.
 // Elements keep their numbers, and rows their coefficients, so the kernels cannot tell.
 #pragma once
 
@@ -25,13 +25,13 @@ struct Transfer {
 struct Chunk {
   size_t batch;  // A position in the plan's batches...
   Batch tiles;   // ...and the part of it that is here.
-  size_t slot;
+  size_t bay;
   size_t first_copy;  // Where its rows start in Chunks::rows.
   std::vector<Transfer> transfers;
 };
 
-// Slots of equal size, used in turn.
-struct Slots {
+// Bays of equal size, used in turn.
+struct Bays {
   static constexpr size_t kAlignment = 256;
 
   char* memory;
@@ -41,8 +41,8 @@ struct Slots {
 
 struct Chunks {
   Chunks() = default;
-  // Takes a slot for each chunk. It must have room for a tile of every array.
-  Chunks(const Plan& plan, int64_t tile_size, Slots& slots);
+  // Takes a bay for each chunk. It must have room for a tile of every array.
+  Chunks(const Plan& plan, int64_t tile_size, Bays& bays);
 
   std::vector<Chunk> chunks;
   std::vector<Row> rows;

@@ -20,8 +20,9 @@ class Executor {
   virtual size_t workspace_bytes() const { return 0; }
   virtual void start(void* /*workspace*/) {}
 
-  // Writes the squared norm of the unscaled gradients. Only for an update that clips.
-  virtual void sum_grad_squares(Scalar grad_scale, double* total) = 0;
+  // Writes the squared norm of the unscaled gradients. Only for an update that clips. If `spoilt`
+  // is given, each row whose own is not finite sets its element there to 1, by Row::index.
+  virtual void sum_grad_squares(Scalar grad_scale, double* total, double* spoilt) = 0;
 
   // Advances the counts and applies the rule. For shards of larger tensors, a layer-wise rule
   // stops halfway with their sums in `shard_squares`, by Row::index...
@@ -49,7 +50,7 @@ const char* best_instruction_set();  // Whatever FUSEDOPT_CPU_ISA says.
 
 namespace cuda {
 
-// Streams state that lives on the host through a window of the GPU's memory. Drain it between two
+// Streams state that lives on the host through a dock of the GPU's memory. Drain it between two
 // updates of the same state: nothing else makes the second read what the first wrote back.
 class HostLink {
  public:
@@ -57,9 +58,9 @@ class HostLink {
   virtual void drain() = 0;  // Waits until all of it is back.
 };
 
-std::unique_ptr<HostLink> make_host_link(int device, void* window, size_t bytes);
+std::unique_ptr<HostLink> make_host_link(int device, void* dock, size_t bytes);
 
-// Pins host memory in place. It must be unpinned before it is freed.
+// Pins host memory where it is. It must be unpinned before it is freed.
 void pin(int device, void* memory, size_t bytes);
 void unpin(int device, void* memory);
 

@@ -61,7 +61,7 @@ struct Layout {
   DType extra;    // Of the weights' second array; equal to `param` if there is none.
   DType moments;  // It also says which file in kernel/moments reads them.
   uint8_t moment_count;
-  bool stochastic;  // Stores to bf16 round at random.
+  bool stochastic;  // Stores that are narrower than float32 round at random.
   bool strided;     // The parameter or the gradient is not laid out like the state.
 
   FUSEDOPT_ANYWHERE constexpr bool is_coded() const { return moments == DType::kInt8; }

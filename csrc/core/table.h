@@ -22,11 +22,11 @@ struct Group {
   }
 };
 
-// Updates that were skipped for their norm. It is in host memory, so reading it waits for nothing.
+// Steps that were skipped for their norm. It is in host memory, so reading it waits for nothing.
 struct Skips {
   uint64_t total;
-  uint64_t in_a_row;  // Up to the latest.
-  double latest_count;
+  uint64_t in_a_row;  // Up to the latest...
+  uint64_t latest;    // ...which had this Control::step.
 };
 
 // What applies to the update as a whole. The device that runs it can reach the addresses, which may
@@ -36,8 +36,10 @@ struct Control {
   Scalar found_inf;            // Anything but zero skips the update.
   const double* grad_squares;  // The squared norm of all gradients, if the update clips.
   float* grad_norm;            // Receives its root.
+  const double* spoilt;        // If given, it skips rows by Row::index, and the norm skips none.
   float* trust_ratios;         // Receives a layer-wise rule's ratios, by Row::index.
   Skips* skips;
+  uint64_t step;  // Numbers the steps from 1. It is 0 in a CUDA graph, which would repeat it.
 };
 
 // One dimension of a strided array. A list runs from the innermost outwards and ends with size 0.
@@ -53,10 +55,11 @@ struct alignas(16) Row {
   void* moments[kMostMomentArrays];
   int64_t length;
   Layout layout;
-  float* count;                    // Of its updates so far. Null takes the group's.
+  void* count;                     // Of its updates so far. Null takes the group's.
   uint32_t param_dims, grad_dims;  // Offsets into Table::dims; 0 for an array like the state.
   uint32_t group;
-  uint32_t index;  // Among all of the optimizer's parameters.
+  uint32_t index;     // Among all of the optimizer's parameters.
+  DType count_dtype;  // float32 or float64.
 };
 
 struct Table {

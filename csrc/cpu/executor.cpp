@@ -3,6 +3,7 @@
 #include "core/executor.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 #include <vector>
 
@@ -22,6 +23,7 @@ class CpuExecutor final : public Executor {
         plan_(std::move(work), rule_.variant_of, kTileSize, 0),
         table_(plan_.table()),
         coefficients_(plan_.row_count()),
+        is_skipped_(plan_.row_count()),
         tile_squares_(plan_.tile_count()) {
     for (const Batch& batch : plan_.batches) {
       kernels_.insert(kernels_.end(), batch.row_count, rule_.for_variant(batch.variant));
@@ -31,21 +33,22 @@ class CpuExecutor final : public Executor {
     threads_ = static_cast<int>(std::min<int64_t>(threads, elements / kElementsWorthAThread));
   }
 
-  void sum_grad_squares(Scalar grad_scale, double* total) override {
+  void sum_grad_squares(Scalar grad_scale, double* total, double* spoilt) override {
     const double inverse_scale = 1 / grad_scale.read();
     const auto kernel = best_kernels().grad_squares;
     for_each_tile([&](uint32_t, uint32_t t, const Tile& tile) {
       tile_squares_[t].direction = kernel(tile, inverse_scale);
     });
     *total = sum_tiles(0, plan_.tile_count()).direction;
+    for (uint32_t r = 0; spoilt && r < plan_.row_count(); ++r) {
+      if (!std::isfinite(sum_row(r).direction)) spoilt[table_.rows[r].index] = 1;
+    }
   }
 
   void update(const Control& control, Squares<double>* shard_squares) override {
-    bool skip = true;
     for (uint32_t r = 0; r < plan_.row_count(); ++r) {
-      skip = rule_.prepare_row(table_, r, control, coefficients_[r]);
+      is_skipped_[r] = rule_.prepare_row(table_, r, control, coefficients_[r]);
     }
-    if (skip) return;
     if (kernels_[0].update) {
       return for_each_tile(
           [&](uint32_t r, uint32_t, const Tile& tile) { kernels_[r].update(tile); });
@@ -69,6 +72,7 @@ class CpuExecutor final : public Executor {
  private:
   void apply() {
     for (uint32_t r = 0; r < plan_.row_count(); ++r) {
+      if (is_skipped_[r]) continue;
       const Row& row = table_.rows[r];
       const Squares<double> squares = shard_squares_ ? shard_squares_[row.index] : sum_row(r);
       kernels_[r].settle(row, coefficients_[r], squares, trust_ratios_);
@@ -89,7 +93,7 @@ class CpuExecutor final : public Executor {
     return sum;
   }
 
-  // Calls visit(row number, tile number, tile) for every tile, in parallel.
+  // Calls visit(row number, tile number, tile) for each tile that is not skipped, in parallel.
   template <class Visitor>
   void for_each_tile(const Visitor& visit) {
     const std::vector<uint32_t>& firsts = plan_.first_tiles;
@@ -97,6 +101,7 @@ class CpuExecutor final : public Executor {
       auto r = uint32_t(std::upper_bound(firsts.begin(), firsts.end(), begin) - firsts.begin() - 1);
       for (uint32_t t = begin; t < end; ++t) {
         while (firsts[r + 1] <= t) ++r;
+        if (is_skipped_[r]) continue;
         const Row& row = table_.rows[r];
         const int64_t first = (t - firsts[r]) * kTileSize;
         const int64_t last = std::min(first + kTileSize, row.length);
@@ -109,6 +114,7 @@ class CpuExecutor final : public Executor {
   const Plan plan_;
   const Table table_;
   std::vector<AnyCoefficients> coefficients_;
+  std::vector<bool> is_skipped_;
   std::vector<BatchKernels> kernels_;  // Per row.
   std::vector<Squares<double>> tile_squares_;
   int threads_;

@@ -7,34 +7,35 @@
 namespace fusedopt::cuda {
 namespace {
 
-// Many, so that a small bucket of gradients wastes little of the window.
-constexpr size_t kMostSlots = 32;
-constexpr size_t kSmallestSlot = 128 << 10;  // A tile of three float64 moments fits.
+// Many, so that a small bucket of gradients wastes little of the dock.
+constexpr size_t kMostBays = 32;
+constexpr size_t kSmallestBay = 128 << 10;  // A tile of three float64 moments fits.
 
-Slots slots_in(void* window, size_t bytes) {
-  const size_t count = std::clamp<size_t>(bytes / kSmallestSlot, 1, kMostSlots);
-  return {static_cast<char*>(window), count, bytes / count / Slots::kAlignment * Slots::kAlignment};
+Bays bays_in(void* dock, size_t bytes) {
+  const size_t count = std::clamp<size_t>(bytes / kSmallestBay, 1, kMostBays);
+  return {static_cast<char*>(dock), count, bytes / count / Bays::kAlignment * Bays::kAlignment};
 }
 
 }  // namespace
 
-Conveyor::Conveyor(int device, void* window, size_t bytes)
+Conveyor::Conveyor(int device, void* dock, size_t bytes)
     : device_(device),
-      slots_(slots_in(window, bytes)),
+      bays_(bays_in(dock, bytes)),
       inbound_(new_stream()),
       outbound_(new_stream()),
       handover_(new_event()) {
-  for (size_t i = 0; i < slots_.count; ++i) freed_.push_back(new_event());
+  for (size_t i = 0; i < bays_.count; ++i) freed_.push_back(new_event());
 }
 
-// The window's memory is given back next. At the process's exit this fails, and that is harmless.
+// The dock's memory is given back next. At the process's exit this fails, and that is harmless.
 Conveyor::~Conveyor() {
+  const BesideCaptures beside;
   cudaStreamSynchronize(inbound_.get());
   cudaStreamSynchronize(outbound_.get());
 }
 
 void Conveyor::bring(const Chunk& chunk, cudaStream_t stream) {
-  check(cudaStreamWaitEvent(inbound_.get(), freed_[chunk.slot].get(), 0));
+  check(cudaStreamWaitEvent(inbound_.get(), freed_[chunk.bay].get(), 0));
   for (const Transfer& piece : chunk.transfers) {
     check(cudaMemcpyAsync(piece.device, piece.host, piece.bytes, cudaMemcpyHostToDevice,
                           inbound_.get()));
@@ -49,13 +50,14 @@ void Conveyor::take_back(const Chunk& chunk, Arrays written, cudaStream_t stream
     check(cudaMemcpyAsync(piece.host, piece.device, piece.bytes, cudaMemcpyDeviceToHost,
                           outbound_.get()));
   }
-  check(cudaEventRecord(freed_[chunk.slot].get(), outbound_.get()));
+  check(cudaEventRecord(freed_[chunk.bay].get(), outbound_.get()));
 }
 
 void Conveyor::fence() { follow(inbound_.get(), outbound_.get()); }
 
 void Conveyor::drain() {
   const DeviceGuard guard(device_);
+  const BesideCaptures beside;
   check(cudaStreamSynchronize(outbound_.get()));
 }
 
@@ -77,9 +79,9 @@ Conveyor::Owned<cudaEvent_t> Conveyor::new_event() {
   return {event, cudaEventDestroy};
 }
 
-std::unique_ptr<HostLink> make_host_link(int device, void* window, size_t bytes) {
+std::unique_ptr<HostLink> make_host_link(int device, void* dock, size_t bytes) {
   const DeviceGuard guard(device);
-  return std::make_unique<Conveyor>(device, window, bytes);
+  return std::make_unique<Conveyor>(device, dock, bytes);
 }
 
 }  // namespace fusedopt::cuda

@@ -1,11 +1,11 @@
-// Carries state between pinned host memory and a window on the GPU, in both directions at once.
+// Carries state between pinned host memory and a dock on the GPU, in both directions at once.
 //
-//   inbound stream    waits until a slot is free, and fills it
+//   inbound stream    waits until a bay is free, and fills it
 //   caller's stream   waits for that, and runs the kernel
-//   outbound stream   waits for that, writes the slot back, and frees it
+//   outbound stream   waits for that, writes the bay back, and frees it
 //
 // State depends on no gradient, so the inbound stream can run ahead of the caller's: by a whole
-// window, if the host has queued that much.
+// dock, if the host has queued that much.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -21,12 +21,12 @@ namespace fusedopt::cuda {
 
 class Conveyor final : public HostLink {
  public:
-  Conveyor(int device, void* window, size_t bytes);
+  Conveyor(int device, void* dock, size_t bytes);
   ~Conveyor() override;
 
-  Slots& slots() { return slots_; }
+  Bays& bays() { return bays_; }
 
-  // Kernels that are launched on `stream` between these two find the chunk in its slot.
+  // Kernels that are launched on `stream` between these two find the chunk in its bay.
   void bring(const Chunk& chunk, cudaStream_t stream);
   void take_back(const Chunk& chunk, Arrays written, cudaStream_t stream);
 
@@ -43,10 +43,10 @@ class Conveyor final : public HostLink {
   void follow(cudaStream_t follower, cudaStream_t leader);
 
   const int device_;
-  Slots slots_;
+  Bays bays_;
   const Owned<cudaStream_t> inbound_, outbound_;
   const Owned<cudaEvent_t> handover_;
-  std::vector<Owned<cudaEvent_t>> freed_;  // Per slot.
+  std::vector<Owned<cudaEvent_t>> freed_;  // Per bay.
 };
 
 }  // namespace fusedopt::cuda

@@ -21,6 +21,19 @@ class DeviceGuard {
   bool switched_ = false;
 };
 
+// While any thread captures a graph, CUDA answers a wait or an allocation by ruining that capture.
+// This declares that the calls of this thread have nothing to do with it.
+class BesideCaptures {
+ public:
+  BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  BesideCaptures(const BesideCaptures&) = delete;
+  BesideCaptures& operator=(const BesideCaptures&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 struct DeviceLimits {
   int multiprocessors;
   int shared_bytes_per_multiprocessor;

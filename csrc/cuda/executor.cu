@@ -34,9 +34,9 @@ void launch_upload(const Launcher& launch, const StagingBuffer& staging, void* w
 }
 
 void launch_grad_norm(const Launcher& launch, const Gpu& gpu, const Workspace& workspace,
-                      const Plan& plan, Scalar grad_scale, double* total) {
+                      const Plan& plan, Scalar grad_scale, double* total, double* spoilt) {
   launch(grad_norm_kernel, std::clamp(plan.tile_count(), 1u, gpu.norm_blocks), kNormThreads,
-         workspace, plan.row_count(), plan.tile_count(), grad_scale, total);
+         workspace, plan.row_count(), plan.tile_count(), grad_scale, total, spoilt);
 }
 
 std::unique_ptr<Executor> make_executor(const char* rule_name, Work work, const Queue& queue) {

@@ -21,7 +21,7 @@ const Gpu& describe(int device);
 void launch_upload(const Launcher& launch, const StagingBuffer& staging, void* workspace,
                    size_t uploaded_end, size_t zeroed_end);
 void launch_grad_norm(const Launcher& launch, const Gpu& gpu, const Workspace& workspace,
-                      const Plan& plan, Scalar grad_scale, double* total);
+                      const Plan& plan, Scalar grad_scale, double* total, double* spoilt);
 
 // Each rule's unit defines its own, in rule_executor.cu.
 template <class Rule>

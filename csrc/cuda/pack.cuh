@@ -11,6 +11,7 @@ namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
 
 constexpr int kLanes = 8;
+constexpr bool kSubnormalsAreSlow = false;
 
 template <class T>
 struct Pack {

@@ -8,14 +8,10 @@
 
 namespace fusedopt::cuda {
 
-// Pinning is not allowed during a capture unless the thread declares it harmless.
 char* allocate_pinned(size_t bytes) {
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  check(cudaThreadExchangeStreamCaptureMode(&mode));
+  const BesideCaptures beside;
   void* memory;
-  const cudaError_t status = cudaHostAlloc(&memory, bytes, cudaHostAllocPortable);
-  check(cudaThreadExchangeStreamCaptureMode(&mode));
-  check(status);
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable));
   return static_cast<char*>(memory);
 }
 
@@ -24,10 +20,10 @@ void pin(int device, void* memory, size_t bytes) {
   check(cudaHostRegister(memory, bytes, cudaHostRegisterPortable));
 }
 
-// A copy may still be using it.
+// CUDA waits for the copies that may still be using it.
 void unpin(int device, void* memory) {
   const DeviceGuard guard(device);
-  check(cudaDeviceSynchronize());
+  const BesideCaptures beside;
   check(cudaHostUnregister(memory));
 }
 

@@ -32,7 +32,7 @@ class GpuExecutor final : public Executor {
                   ? resident_capacity<Rule>(gpu_.limits)
                   : 0),
         conveyor_(static_cast<Conveyor*>(queue.link)),
-        chunks_(conveyor_ ? Chunks(plan_, kTileSize, conveyor_->slots()) : Chunks()),
+        chunks_(conveyor_ ? Chunks(plan_, kTileSize, conveyor_->bays()) : Chunks()),
         layout_(plan_, chunks_, Rule::kLayerwise, gpu_.norm_blocks),
         staging_(layout_.uploaded()) {
     layout_.stage(plan_, chunks_, staging_.data());
@@ -47,9 +47,9 @@ class GpuExecutor final : public Executor {
     capturing_ ? staging_.leave_to_graph(launch_.stream) : staging_.leave_to_kernel();
   }
 
-  void sum_grad_squares(Scalar grad_scale, double* total) override {
+  void sum_grad_squares(Scalar grad_scale, double* total, double* spoilt) override {
     const DeviceGuard guard(device_);
-    launch_grad_norm(launch_, gpu_, workspace_, plan_, grad_scale, total);
+    launch_grad_norm(launch_, gpu_, workspace_, plan_, grad_scale, total, spoilt);
   }
 
   void update(const Control& control, Squares<double>* shard_squares) override {

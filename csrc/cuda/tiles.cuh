@@ -52,12 +52,13 @@ FUSEDOPT_INLINE bool all_aligned(Pointer... pointer) {
   return (reinterpret_cast<uintptr_t>(pointer) | ...) % kVectorBytes == 0;
 }
 
-// Calls visit(operands, window) for this thread's share of the elements from `first` on.
+// Calls visit(operands, window) for this thread's share of the elements from `first` on. A skipped
+// row has none.
 template <class Variant, class Shape, class Rule, class Visitor>
 FUSEDOPT_INLINE void visit_window(const Row& row, const Dim* dims,
                                   const Coefficients<Rule, typename Variant::Real>& c,
                                   int64_t first, Visitor visit) {
-  const int count = int(min(row.length - first, int64_t{Shape::kSpan}));
+  const int count = c.skip ? 0 : int(min(row.length - first, int64_t{Shape::kSpan}));
   const Operands<Rule, Variant> operands(row, dims, c);
   if constexpr (Variant::kDense) {
     if (count == Shape::kSpan &&

@@ -29,7 +29,6 @@ struct Workspace {
   char* tile_sum_bytes;  // Zeroed only as far as resident batches reach.
 
   // Written before they are read.
-  bool* skip;
   AnyCoefficients* coefficients;  // Per row.
   Squares<double>* row_squares;   // Per row, unless the caller holds them for shards.
   double* norm_block_sums;

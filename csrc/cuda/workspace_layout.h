@@ -34,7 +34,6 @@ class WorkspaceLayout {
       if (batch.resident) zeroed_ = size_;
     }
 
-    skip_ = take<bool>(1);
     coefficients_ = take<AnyCoefficients>(rows);
     row_squares_ = take<Squares<double>>(summed_rows);
     norm_block_sums_ = take<double>(norm_blocks);
@@ -61,7 +60,6 @@ class WorkspaceLayout {
             at<uint32_t>(base, norm_blocks_done_),
             at<Mailbox>(base, row_mailboxes_),
             base + tile_sums_,
-            at<bool>(base, skip_),
             at<AnyCoefficients>(base, coefficients_),
             at<Squares<double>>(base, row_squares_),
             at<double>(base, norm_block_sums_)};
@@ -88,7 +86,7 @@ class WorkspaceLayout {
   size_t size_ = 0, uploaded_, zeroed_;
   size_t rows_, first_tiles_, groups_, dims_, chunk_rows_, norm_blocks_done_, row_mailboxes_,
       tile_sums_;
-  size_t skip_, coefficients_, row_squares_, norm_block_sums_;
+  size_t coefficients_, row_squares_, norm_block_sums_;
 };
 
 }  // namespace fusedopt::cuda

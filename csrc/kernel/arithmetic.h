@@ -29,6 +29,8 @@ FUSEDOPT_INLINE Pack<float> magnitude(Pack<float> a) {
   return bit_cast<float>(bit_cast<uint32_t>(a) & Bits(0x7FFFFFFF));
 }
 
+FUSEDOPT_INLINE Pack<double> magnitude(Pack<double> a) { return larger(a, Pack<double>(0) - a); }
+
 // These may lose the last bits, and take subnormal numbers for zero.
 FUSEDOPT_INLINE Pack<float> quick_root(Pack<float> a) { return root(a); }
 FUSEDOPT_INLINE Pack<float> quick_divide(Pack<float> a, Pack<float> b) { return a / b; }

@@ -135,7 +135,7 @@ FUSEDOPT_INLINE Pack<Real> store(const Window& window, const Array& array, Pack<
     return convert<Real>(single);
   }
   const bool is_bfloat16 = array.dtype == DType::kBFloat16;
-  const Bits bits = is_bfloat16 ? rounding(single) : to_float16(single);
+  const Bits bits = is_bfloat16 ? rounding.bfloat16(single) : rounding.float16(single);
   store_as<uint16_t>(window, array, bits);
   return convert<Real>(is_bfloat16 ? from_bfloat16(bits) : from_float16(bits));
 }

@@ -17,6 +17,7 @@ struct alignas(16) Coefficients {
   Real lr;           // A layer-wise rule multiplies it by the trust ratio.
   typename Rule::template Factors<Real> factors;
   NoiseKey noise;
+  uint32_t skip;  // Anything but zero leaves the row as it is.
 };
 
 template <class Rule, class Real>
@@ -27,23 +28,38 @@ FUSEDOPT_INLINE Coefficients<Rule, Real>& coefficients_in(AnyCoefficients& room)
 
 template <class Rule, class Real>
 FUSEDOPT_INLINE void derive(const typename Rule::Numbers& numbers, double lr, uint64_t count,
-                            double grad_factor, NoiseKey noise, AnyCoefficients& out) {
+                            double grad_factor, NoiseKey noise, bool skip, AnyCoefficients& out) {
   const auto factors = Rule::template derive<Real>(numbers, count, lr);
   // Field by field: assigned whole, nvcc stores LAMB's a byte at a time.
   auto& c = coefficients_in<Rule, Real>(out);
-  c.grad_factor = Real(grad_factor), c.lr = Real(lr), c.factors = factors, c.noise = noise;
+  c.grad_factor = Real(grad_factor), c.lr = Real(lr), c.factors = factors;
+  c.noise = noise, c.skip = skip;
 }
 
-// A write to the host would hold up the next kernel, so updates that go ahead leave no mark. They
-// show in the count: a tensor's own stands still during skips, and a group's may go on by one.
-FUSEDOPT_INLINE void note_skip(volatile Skips& skips, double count, bool is_own) {
-  const double since = count - skips.latest_count;
-  skips.in_a_row = since == 0 || (since == 1 && !is_own) ? skips.in_a_row + 1 : 1;
+// A write to the host would hold up the next kernel, so steps that go ahead leave no mark. They
+// show as a gap in the numbers.
+FUSEDOPT_INLINE void note_skip(volatile Skips& skips, uint64_t step) {
+  if (step && step == skips.latest) return;  // Inside backward a step has several updates.
   skips.total = skips.total + 1;
-  skips.latest_count = count;
+  if (!step) return;
+  skips.in_a_row = step == skips.latest + 1 ? skips.in_a_row + 1 : 1;
+  skips.latest = step;
 }
 
-// Fills row r's coefficients. Returns whether the update is skipped, and advances the count if not.
+FUSEDOPT_INLINE double count_of(const Row& row) {
+  return row.count_dtype == DType::kFloat64 ? *static_cast<const double*>(row.count)
+                                            : *static_cast<const float*>(row.count);
+}
+
+FUSEDOPT_INLINE void set_count(const Row& row, double count) {
+  if (row.count_dtype == DType::kFloat64) {
+    *static_cast<double*>(row.count) = count;
+  } else {
+    *static_cast<float*>(row.count) = float(count);
+  }
+}
+
+// Fills row r's coefficients. Returns whether the row is skipped, and advances its count if not.
 // Only this function touches a count, and only once, so no kernel can race on it.
 template <class Rule>
 FUSEDOPT_INLINE bool prepare_row(const Table& table, uint32_t r, const Control& control,
@@ -53,29 +69,29 @@ FUSEDOPT_INLINE bool prepare_row(const Table& table, uint32_t r, const Control& 
   const SharedNumbers shared = group.shared();
   const auto numbers = group.own<Rule>();
   const double lr = group.lr.read();
-  const double next_count = row.count ? *row.count + 1.0 : shared.count;
+  const double next_count = row.count ? count_of(row) + 1 : shared.count;
 
   bool skip = control.found_inf.read() != 0;
   double grad_factor = (shared.maximize ? -1 : 1) / control.grad_scale.read();
   if (control.grad_squares) {
     const double norm = ::sqrt(*control.grad_squares);
     const double clip = shared.max_grad_norm / (norm + 1e-6);
-    skip = skip || !(norm < HUGE_VAL);
+    const bool is_finite = norm < HUGE_VAL;
+    skip = skip || (control.spoilt ? control.spoilt[row.index] != 0 : !is_finite);
     if (clip < 1) grad_factor *= clip;
     if (r == 0 && control.grad_norm) *control.grad_norm = float(norm);
-    if (r == 0 && control.skips && !(norm < HUGE_VAL))
-      note_skip(*control.skips, next_count, row.count);
+    if (r == 0 && control.skips && !is_finite) note_skip(*control.skips, control.step);
   }
 
   const uint64_t count = next_count >= 1 ? uint64_t(::fmin(next_count, 0x1p63)) : 1;
   const NoiseKey noise = NoiseKey::of(group.seed, row.index, count);
   if (row.layout.needs_double()) {
-    derive<Rule, double>(numbers, lr, count, grad_factor, noise, out);
+    derive<Rule, double>(numbers, lr, count, grad_factor, noise, skip, out);
   } else {
-    derive<Rule, float>(numbers, lr, count, grad_factor, noise, out);
+    derive<Rule, float>(numbers, lr, count, grad_factor, noise, skip, out);
   }
-  if (row.count && !skip) *row.count = float(next_count);
-  if (control.trust_ratios) control.trust_ratios[row.index] = 1;  // Stands if it is not updated.
+  if (row.count && !skip) set_count(row, next_count);
+  if (control.trust_ratios) control.trust_ratios[row.index] = 1;  // Stands if it has no elements.
   return skip;
 }
 

@@ -28,6 +28,7 @@ struct Advanced {
     weights = stored_weights.value();
     const Pack<Real> g = grads.value() * Pack<Real>(row.c.grad_factor);
     moments = stored_moments.value();
+    moments.end_decay(g);
     direction = Rule::advance(row.c.factors, moments, weights, g);
   }
 

@@ -1,10 +1,10 @@
-// bf16 conversions, to the nearest value or at random.
+// Conversions to bf16 and fp16, to the nearest value or at random.
 #pragma once
 
 #include <cstdint>
 
 #include "core/layout.h"
-#include "kernel/pack.h"
+#include "kernel/arithmetic.h"
 
 namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
@@ -25,13 +25,29 @@ FUSEDOPT_INLINE Bits to_bfloat16(Pack<float> value) {
 }
 #endif
 
-// How one array's bf16 stores round.
+// Likewise with a carry below 2^13, for the 13 bits that fp16 lacks. Its subnormal numbers are as
+// far apart as those of its lowest binade, so they are lifted there meanwhile. What is beyond its
+// range rounds to the nearest, so that no weight overflows by chance.
+FUSEDOPT_INLINE Bits carry_into_float16(Pack<float> value, Bits carry) {
+  using P = Pack<float>;
+  const P size = magnitude(value), lowest_binade(0x1p-14f);
+  const P lift = select(lowest_binade > size, lowest_binade, P(0));
+  const P lifted = bit_cast<float>((bit_cast<uint32_t>(size + lift) + carry) & Bits(~0x1FFFu));
+  const Bits sign = bit_cast<uint32_t>(value) & Bits(0x80000000);
+  const P rounded = bit_cast<float>(bit_cast<uint32_t>(lifted - lift) | sign);
+  return to_float16(select(P(65504) > size, rounded, value));
+}
+
+// How one array's narrow stores round.
 struct Rounding {
   bool stochastic;
   Bits noise;  // Uniform below 2^16.
 
-  FUSEDOPT_INLINE Bits operator()(Pack<float> value) const {
+  FUSEDOPT_INLINE Bits bfloat16(Pack<float> value) const {
     return stochastic ? carry_into_bfloat16(value, noise) : to_bfloat16(value);
+  }
+  FUSEDOPT_INLINE Bits float16(Pack<float> value) const {
+    return stochastic ? carry_into_float16(value, noise >> 3) : to_float16(value);
   }
 };
 

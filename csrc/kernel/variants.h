@@ -120,5 +120,7 @@ using BFloat16MasterCoded =
     Fixed<DType::kBFloat16, DType::kInt8, Weights::kRemainder, DType::kInt16>;
 using BFloat16Master24Coded =
     Fixed<DType::kBFloat16, DType::kInt8, Weights::kByteRemainder, DType::kInt8>;
+using BFloat16Master24StochasticCoded =
+    Fixed<DType::kBFloat16, DType::kInt8, Weights::kByteRemainder, DType::kInt8, true>;
 
 }  // namespace fusedopt

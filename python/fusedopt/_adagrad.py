@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ._base import FusedOptimizer, Params, options_among
-from ._engine import Group, Scalar, Storage, rules
+from ._engine import Group, Scalar, rules
 
 
 class Adagrad(FusedOptimizer, torch.optim.Adagrad):
@@ -15,6 +16,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
 
     _rule = rules.ADAGRAD
     _own_options = ("eps", "initial_accumulator_value", "lr_decay")
+    _made_ahead = False
 
     def __init__(
         self,
@@ -31,9 +33,9 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         differentiable: bool = False,
         fused: bool | None = None,
         max_grad_norm: float | None = None,
-        master_weights: bool = False,
-        master_bits: int = 32,
-        stochastic_rounding: bool = False,
+        master_weights: bool | None = None,
+        master_bits: int | None = None,
+        stochastic_rounding: bool | None = None,
         seed: int = 0,
         amp_scaling: bool | None = None,
         state_dtype: torch.dtype | str | None = None,
@@ -41,15 +43,37 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, options_among(locals()))
-        # torch's makes its state here, and cannot step from a checkpoint that lacks any.
-        self._make_state(lambda param: param.requires_grad and not param.is_meta)
+        self._complete_state()
 
     def share_memory(self) -> None:
+        self._complete_state()
         for entry in self.state.values():
-            entry["sum"].share_memory_()
+            for key in entry.keys() - {"step"}:
+                if isinstance(entry[key], Tensor):
+                    entry[key].share_memory_()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._complete_state()
+        return super().state_dict()
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        if self._made_ahead:
+            self._forget_strays()
+        super().zero_grad(*args, **kwargs)
 
     def _numbers(self, options: Group) -> dict[str, Any]:
         return {name: options[name] for name in ("lr_decay", "eps", "weight_decay")}
 
-    def _storage(self, group: Group) -> Storage:
-        return super()._storage(group)._replace(first_moment=group["initial_accumulator_value"])
+    def _complete_state(self) -> None:
+        """torch's makes its state at once, and cannot step from a checkpoint that lacks any."""
+        self._forget_strays()
+        self._make_state(lambda p: p.requires_grad and not p.is_meta and not self.state.get(p))
+        self._made_ahead = True
+
+    def _forget_strays(self) -> None:
+        """Accelerate swaps other parameters into the groups, which leaves this state unused."""
+        listed = {id(param) for group in self.param_groups for param in group["params"]}
+        for key in [key for key in self.state if isinstance(key, Tensor) and id(key) not in listed]:
+            if not self.state[key].get("step"):
+                del self.state[key]
+        self._made_ahead = False

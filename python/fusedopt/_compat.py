@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -14,6 +15,7 @@ import torch
 import torch.autograd.graph
 from torch import Tensor
 from torch.optim.optimizer import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,6 +44,29 @@ def never_compiled(function: Function) -> Function:
     home = torch.compiler if RELEASE >= (2, 1) else importlib.import_module("torch._dynamo")
     disabled: Function = home.disable(function)
     return disabled
+
+
+def is_compiling() -> bool:
+    home = torch.compiler if RELEASE >= (2, 3) else torch._dynamo
+    return bool(home.is_compiling())
+
+
+def is_in_compiled_autograd() -> bool:
+    home = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(home, "in_compiled_autograd_region", False))
+
+
+def after_each_compile(callback: Callable[[], None]) -> RemovableHandle:
+    home = importlib.import_module("torch._dynamo.convert_frame")
+    if not hasattr(home, "register_bytecode_hook"):
+        return RemovableHandle(OrderedDict())
+    handle: RemovableHandle = home.register_bytecode_hook(lambda *_: callback())
+    return handle
+
+
+def is_input_of_a_graph(param: Tensor) -> bool:
+    """Whether torch.compile has traced a use of it. Before torch 2.5 nothing shows that."""
+    return hasattr(param, "_dynamo_static_input_type")
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ class Lion(FusedOptimizer):
     """Moves each weight by the sign of its one moment. docs/api.md describes the arguments."""
 
     _rule = rules.LION
-    _missing_count = 0  # lion-pytorch keeps none, and the rule needs none.
+    _own_options = ("betas",)
 
     def __init__(
         self,
@@ -29,9 +29,9 @@ class Lion(FusedOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         max_grad_norm: float | None = None,
-        master_weights: bool = False,
-        master_bits: int = 32,
-        stochastic_rounding: bool = False,
+        master_weights: bool | None = None,
+        master_bits: int | None = None,
+        stochastic_rounding: bool | None = None,
         seed: int = 0,
         amp_scaling: bool | None = None,
         state_dtype: torch.dtype | str | None = None,

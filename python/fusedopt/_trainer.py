@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -20,6 +21,8 @@ _WORDS = {
     **dict.fromkeys(["true", "yes", "on"], True),
     **dict.fromkeys(["false", "no", "off"], False),
     **dict.fromkeys(["none", "null"], None),
+    **dict.fromkeys(["inf", "+inf", ".inf", "infinity", "math.inf"], math.inf),
+    **dict.fromkeys(['float("inf")', "float('inf')"], math.inf),
 }
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^(\[]*[)\]])")
 

@@ -1,5 +1,8 @@
 """8-bit moments and the step inside backward, beside other ranks."""
 
+import contextlib
+import gc
+import itertools
 from unittest import mock
 
 import pytest
@@ -21,8 +24,8 @@ from distributed.transformer import (
     train,
     whole,
 )
-from fusedopt._base.backward import driver
-from fusedopt._base.formats import codes
+from fusedopt._base.backward import applier, reducers
+from fusedopt._base.state.formats import codes
 from reference import assert_within_a_code
 
 
@@ -86,15 +89,58 @@ def test_inside_backward_under_fsdp2(world, kind):
     for in_backward in (True, False):
         model = sharded(Transformer())
         options = {"max_grad_norm": None, "state_dtype": "int8", "step_in_backward": in_backward}
-        with mock.patch.object(driver, "BUCKET_BYTES", 1000):
+        with mock.patch.object(applier, "BUCKET_BYTES", 1000):
             runs.append(train(model, kind(in_groups(model), **options), share=own_share()))
     assert_same_run(*runs, tolerance=0)
 
 
+@pytest.mark.parametrize("world", [3])
+def test_inside_backward_a_nan_in_one_shard_spares_the_whole_tensor(world):
+    model = sharded(Transformer())
+    spoilt, other = model.blocks[0].up.weight, model.blocks[0].down.weight
+
+    def spoil(param):
+        if dist.get_rank() == 1:
+            param.grad.to_local()[0, 0] = torch.nan
+
+    spoilt.register_post_accumulate_grad_hook(spoil)
+    optimizer = fusedopt.AdamW(in_groups(model), step_in_backward=True, max_grad_norm=torch.inf)
+    before = [param.to_local().clone() for param in (spoilt, other)]
+    train(model, optimizer, share=own_share())
+    assert torch.equal(spoilt.to_local(), before[0])
+    assert not torch.equal(other.to_local(), before[1])
+    assert optimizer.skipped_steps == 4
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["optimizer", "wrapper", "warm-up"])))
 @pytest.mark.parametrize("world", [2])
-def test_inside_backward_under_ddp_is_refused(world):
+def test_inside_backward_ddp_is_refused_before_any_update_whatever_came_first(world, order):
     model = Transformer()
-    optimizer = fusedopt.AdamW(model.parameters(), step_in_backward=True)
+    optimizer = wrapped = None
+    reducers._seen.clear()
+    for event in order:
+        if event == "optimizer":
+            optimizer = fusedopt.AdamW(model.parameters(), step_in_backward=True)
+        elif event == "wrapper":
+            wrapped = DistributedDataParallel(model)
+            if not optimizer:
+                reducers._seen.clear()  # As in a process that has made no such optimizer yet.
+        elif optimizer:
+            with contextlib.suppress(RuntimeError):
+                train(model, optimizer, [0])
+    before = [param.clone() for param in model.parameters()]
+    gc.freeze()
     with pytest.raises(RuntimeError, match="before DistributedDataParallel has reduced"):
-        train(DistributedDataParallel(model), optimizer)
-    assert not optimizer.state
+        train(wrapped, optimizer, share=own_share())
+    gc.unfreeze()
+    assert all(map(torch.equal, model.parameters(), before))
+
+
+@pytest.mark.parametrize("world", [2])
+def test_another_models_ddp_or_a_dropped_one_is_no_obstacle(world):
+    model, other = Transformer(), Transformer()
+    optimizer = fusedopt.AdamW(model.parameters(), step_in_backward=True)
+    wrapped = DistributedDataParallel(other)
+    DistributedDataParallel(model)
+    assert train(model, optimizer).state
+    assert wrapped.module is other

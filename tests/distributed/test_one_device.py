@@ -2,15 +2,17 @@
 
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 
+import fusedopt
 from distributed.placed import Twins, all_reduces_in, unchanged, unevenly_summed
 from distributed.transformer import (
     OPTIMIZERS,
@@ -24,6 +26,7 @@ from distributed.transformer import (
     state_of,
     train,
 )
+from fusedopt._base.backward import applier
 
 
 @pytest.fixture(scope="module")
@@ -73,12 +76,48 @@ def test_offloaded_shards(mesh, device, name):
     model = sharded(Transformer().to(device), mesh, offload_policy=policy)
     optimizer = trained(model, name, device)
     assert all(
-        entry[optimizer._rule.moments[0]].to_local().is_cpu for entry in optimizer.state.values()
+        entry[optimizer._rule.keys[0]].to_local().is_cpu for entry in optimizer.state.values()
     )
     # Not through the mesh, whose collectives cannot reach the CPU.
     shards = [weight.to_local() for weight in optimizer.master_params()]
     wholes = trained(Transformer().to(device), name, device).master_params()
     torch.testing.assert_close(shards, wholes, rtol=0, atol=1e-5, check_device=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hazard", ["offload", "all_reduce_hook"])
+def test_inside_backward_no_gradient_is_read_too_early_or_too_late(mesh, device, hazard):
+    """The GPU is kept far behind the host, as a large model keeps it."""
+    if device == "cpu":
+        pytest.skip("only a GPU runs behind its host")
+
+    def run(**options):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(6)))
+        policy = {"offload_policy": CPUOffloadPolicy()} if hazard == "offload" else {}
+        for layer in model.cuda():
+            fully_shard(layer, mesh=mesh, **policy)
+            layer.register_full_backward_pre_hook(lambda *_: torch.cuda._sleep(20_000_000))
+            if hazard == "all_reduce_hook":
+                layer.set_all_reduce_hook(lambda _: torch.cuda._sleep(100_000_000), stream=side)
+        fully_shard(model, mesh=mesh, **policy)
+        optimizer = fusedopt.AdamW(model.parameters(), **options)
+        for rows in torch.randn(3, 256, 2048, device="cuda", requires_grad=True):
+            model(rows).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [param.to_local() for param in model.parameters()]
+
+    side = torch.cuda.Stream()
+    with mock.patch.object(applier, "BUCKET_BYTES", 1):
+        torch.testing.assert_close(run(step_in_backward=True), run(), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_offloaded_sums_go_by_the_backends_that_a_group_really_has(mesh, device, monkeypatch):
+    """torch 2.6 and 2.7 describe an NCCL subgroup like this."""
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: "cpu:gloo,cuda:nccl")
+    test_offloaded_shards(mesh, device, "lamb")
 
 
 def test_checkpoint_continues_bit_for_bit(mesh, device, tmp_path):

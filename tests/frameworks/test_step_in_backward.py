@@ -82,7 +82,7 @@ def test_lightnings_scaler_is_refused(fit, device):
     from lightning.pytorch.plugins import MixedPrecision
 
     precision = MixedPrecision("16-mixed", device, torch.amp.GradScaler(device))
-    with pytest.raises(RuntimeError, match=r"GradScaler.*Nothing was changed"):
+    with pytest.raises(RuntimeError, match="cannot serve a GradScaler"):
         fit(True, plugins=precision)
 
 

@@ -30,6 +30,8 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+constexpr bool kSubnormalsAreSlow = true;
+
 template <class T>
 struct Pack {
   typedef T Vector __attribute__((vector_size(kLanes * sizeof(T))));

@@ -39,9 +39,7 @@ __global__ void __launch_bounds__(kElementwiseThreads, min_blocks<Variant>(kElem
   // Longer runs would have each access of the widest array fill only half of its sectors.
   constexpr int kRun = Variant::kOnlyNarrow || Variant::kCoded ? 8 : 4;
   await_earlier_kernels();
-  const bool skip = *workspace.skip;
   Place place = locate(workspace.table, batch, blockIdx.x / kBlocksPerTile);
-  if (skip) return;
   place.first += blockIdx.x % kBlocksPerTile * kBlockSpan;
   const int64_t length = workspace.table.rows[place.row].length;
   visit_window<Rule, Variant, Shape<kElementwiseThreads, kRun>>(

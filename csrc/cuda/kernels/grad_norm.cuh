@@ -53,7 +53,7 @@ FUSEDOPT_INLINE double tile_grad_squares(const Table& table, Place place, double
 
 __global__ void __launch_bounds__(kNormThreads, 1024 / kNormThreads)
     grad_norm_kernel(Workspace workspace, uint32_t rows, uint32_t tiles, Scalar grad_scale,
-                     double* total) {
+                     double* total, double* spoilt) {
   __shared__ double per_warp[kNormThreads / kWarpSize];
   __shared__ bool is_last;
   await_earlier_kernels();
@@ -63,7 +63,9 @@ __global__ void __launch_bounds__(kNormThreads, 1024 / kNormThreads)
   double sum = 0;
   for (uint32_t t = blockIdx.x; t < tiles; t += gridDim.x) {
     const Place place = locate(workspace.table, 0, rows, tiles - 1 - t);
-    sum += tile_grad_squares(workspace.table, place, inverse_scale);
+    const double squares = tile_grad_squares(workspace.table, place, inverse_scale);
+    if (spoilt && !(squares < HUGE_VAL)) spoilt[workspace.table.rows[place.row].index] = 1;
+    sum += squares;
   }
   sum = block_sum(sum, per_warp);
   if (threadIdx.x == 0) {

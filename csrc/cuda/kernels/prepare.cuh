@@ -16,9 +16,7 @@ __global__ void __launch_bounds__(kRowThreads)
     prepare_kernel(Workspace workspace, uint32_t rows, Control control) {
   await_earlier_kernels();
   const uint32_t r = blockIdx.x * kRowThreads + threadIdx.x;
-  if (r >= rows) return;
-  const bool skip = prepare_row<Rule>(workspace.table, r, control, workspace.coefficients[r]);
-  if (r == 0) *workspace.skip = skip;
+  if (r < rows) prepare_row<Rule>(workspace.table, r, control, workspace.coefficients[r]);
 }
 
 }  // namespace fusedopt::cuda

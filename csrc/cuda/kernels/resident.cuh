@@ -182,7 +182,6 @@ FUSEDOPT_INLINE void reduce(const Workspace& workspace, const Batch& batch, floa
 template <class Rule, class Variant>
 __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads))
     resident_kernel(Workspace workspace, Batch batch, uint32_t slots, float* trust_ratios) {
-  if (*workspace.skip) return;
   const uint32_t workers = gridDim.x - 1;
   if (blockIdx.x < workers) {
     work<Rule, Variant>(workspace, batch, workers, slots);

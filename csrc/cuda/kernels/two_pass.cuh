@@ -34,9 +34,7 @@ __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads
   using Sums = Squares<typename Variant::Real>;
   __shared__ Sums per_warp[kTileThreads / kWarpSize];
   await_earlier_kernels();
-  const bool skip = *workspace.skip;
   const Place place = locate(workspace.table, batch, blockIdx.x);
-  if (skip) return;
   Sums sums;
   visit_window<Rule, Variant, TileShape<Variant>>(
       workspace, place,
@@ -51,7 +49,6 @@ __global__ void __launch_bounds__(kSumThreads)
     sum_kernel(Workspace workspace, Batch batch, Squares<double>* shard_squares) {
   __shared__ Squares<double> per_warp[kSumThreads / kWarpSize];
   await_earlier_kernels();
-  if (*workspace.skip) return;
   const uint32_t r = batch.first_row + blockIdx.x;
   const uint32_t first = workspace.table.first_tiles[r];
   const uint32_t tiles = workspace.table.first_tiles[r + 1] - first;
@@ -73,7 +70,7 @@ __global__ void __launch_bounds__(kRowThreads)
                   float* trust_ratios) {
   await_earlier_kernels();
   const uint32_t position = blockIdx.x * kRowThreads + threadIdx.x;
-  if (position >= batch.row_count || *workspace.skip) return;
+  if (position >= batch.row_count) return;
   const uint32_t r = batch.first_row + position;
   auto& c = coefficients_in<Rule, Real>(workspace.coefficients[r]);
   c.lr = layer_rate(c, workspace.table.rows[r].index, squares_of_row(workspace, r, shard_squares),
@@ -85,9 +82,7 @@ template <class Rule, class Variant>
 __global__ void __launch_bounds__(kTileThreads, min_blocks<Variant>(kTileThreads))
     apply_kernel(Workspace workspace, Batch batch) {
   await_earlier_kernels();
-  const bool skip = *workspace.skip;
   const Place place = locate(workspace.table, batch, batch.tile_count - 1 - blockIdx.x);
-  if (skip) return;
   visit_window<Rule, Variant, TileShape<Variant>>(
       workspace, place, [](const auto& row, auto window) { apply_pass(row, window); });
 }

@@ -46,7 +46,7 @@ class FloatMoments {
   }
 
   const Operands& row_;
-  Fetched<Real, Window> fetched_[Value::kCount];
+  Fetched<Real, Window> fetched_[Value::kCount ? Value::kCount : 1];
 };
 
 }  // namespace FUSEDOPT_TARGET

@@ -8,6 +8,7 @@
 
 #include <cfloat>
 #include <cmath>
+#include <type_traits>
 
 #include "kernel/arithmetic.h"
 
@@ -17,13 +18,25 @@ inline namespace FUSEDOPT_TARGET {
 // Coarse moments are about to be rounded to a few bits, so quicker arithmetic will do for them.
 template <class Real, int kMost, bool kCoarse = false>
 struct Moments {
-  Pack<Real> packs[kMost];
+  Pack<Real> packs[kMost ? kMost : 1];  // C++ has no empty array.
   bool has_optional;  // Whether the last is there, where the rule can do without it.
 
   static constexpr int kCount = kMost;
 
   FUSEDOPT_INLINE Pack<Real>& operator[](int number) { return packs[number]; }
   FUSEDOPT_INLINE Pack<Real> operator[](int number) const { return packs[number]; }
+
+  // Where no gradient comes, moments would decay into subnormal numbers and stay there for good.
+  // A CPU takes many times as long over those, so there they go to zero just before.
+  FUSEDOPT_INLINE void end_decay([[maybe_unused]] Pack<Real> g) {
+    if constexpr (kSubnormalsAreSlow) {
+      using P = Pack<Real>;
+      constexpr Real kLeast = 4 * (std::is_same_v<Real, float> ? Real(FLT_MIN) : Real(DBL_MIN));
+      const P least = select(g == P(0), P(kLeast), P(0));
+      for (int i = 0; i < kCount; ++i)
+        packs[i] = select(least > magnitude(packs[i]), P(0), packs[i]);
+    }
+  }
 
   // a / (sqrt(v + inside) * factor + outside)
   FUSEDOPT_INLINE static Pack<Real> over_root(Pack<Real> a, Pack<Real> v, Real inside, Real factor,

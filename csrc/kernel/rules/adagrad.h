@@ -11,7 +11,7 @@ namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
 
 struct Adagrad {
-  static constexpr const char* kName = "adagrad";
+  static constexpr const char* kName = "Adagrad";
   static constexpr int kMoments = 1, kMostMoments = 1;
   static constexpr bool kLayerwise = false;
 

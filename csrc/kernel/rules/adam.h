@@ -14,14 +14,14 @@ namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
 
 struct Adam {
-  static constexpr const char* kName = "adam";
+  static constexpr const char* kName = "Adam";
   static constexpr int kMoments = 2, kMostMoments = 3;
   static constexpr bool kLayerwise = false;
 
-  using Variants =
-      WithKernelsFor<Float32, BFloat16, BFloat16Master, Float32Mirrored, Float16Master,
-                     BFloat16Stochastic, Float32Coded, BFloat16Coded, BFloat16StochasticCoded,
-                     BFloat16MasterCoded, BFloat16Master24Coded, AnyCoded>;
+  using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Master, Float32Mirrored, Float16Master,
+                                  BFloat16Stochastic, Float32Coded, BFloat16Coded,
+                                  BFloat16StochasticCoded, BFloat16MasterCoded,
+                                  BFloat16Master24Coded, BFloat16Master24StochasticCoded, AnyCoded>;
 
   struct Numbers {
     FUSEDOPT_FIELDS(double, beta1, beta2, eps, weight_decay, decoupled, grad_averaging,

@@ -10,12 +10,12 @@ namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
 
 struct Lamb : Adam {
-  static constexpr const char* kName = "lamb";
+  static constexpr const char* kName = "LAMB";
   static constexpr int kMostMoments = kMoments;
   static constexpr bool kLayerwise = true;
 
   // Fewer than Adam's, since each takes up to three kernels.
-  using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Master, AnyCoded>;
+  using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Stochastic, BFloat16Master, AnyCoded>;
 
   struct Numbers {
     FUSEDOPT_FIELDS(double, beta1, beta2, eps, weight_decay, decoupled, grad_averaging,

@@ -10,11 +10,11 @@ namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
 
 struct Lion {
-  static constexpr const char* kName = "lion";
+  static constexpr const char* kName = "Lion";
   static constexpr int kMoments = 1, kMostMoments = 1;
   static constexpr bool kLayerwise = false;
 
-  using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Master>;
+  using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Stochastic, BFloat16Master>;
 
   struct Numbers {
     FUSEDOPT_FIELDS(double, beta1, beta2, weight_decay, sign_of_zero);

@@ -1,6 +1,6 @@
 """What every optimizer class shares: options, state, checkpoints and the step itself."""
 
 from .optimizer import FusedOptimizer, Params
-from .options import options_among
+from .options import OPTIONS, options_among
 
-__all__ = ["FusedOptimizer", "Params", "options_among"]
+__all__ = ["OPTIONS", "FusedOptimizer", "Params", "options_among"]

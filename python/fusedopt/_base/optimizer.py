@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, ClassVar, TypeVar, Union, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
-from .. import _compat
+from .. import _callers, _compat
 from .._distributed import is_elsewhere
-from .._engine import Group, Outcome, Rule, Scalar, Settings, Storage
-from . import backward, checkpoint
-from .collect import install, mend, places_in
-from .conform import master_value
-from .graphs import STALE_GRAPH
-from .host_room import check_host_room
-from .numbers import check_numbers, with_checked_numbers
-from .options import check_choice, check_options, make_plain, option_names
-from .slots import check_can_be_coded, storage_for
-from .step_wrapper import wrapped_step
-from .updater import Updater
+from .._engine import Group, Rule, Scalar, Scheme, Settings
+from . import backward, checkpoint, groups, options
+from .scaling import HandlesScaling
+from .state import check_can_be_coded, install, master_value, members_of, mended, scheme_for
+from .step import STALE_GRAPH, Updater, wrapped_step
 
 Params = Union[Iterable[Tensor], Iterable[dict[str, Any]], Iterable[tuple[str, Tensor]]]
 Loss = TypeVar("Loss")
@@ -32,20 +27,21 @@ class FusedOptimizer(Optimizer):
     """Options live in the defaults and the groups, since a copy or a pickle drops attributes."""
 
     _rule: ClassVar[Rule]
-    # The options that _numbers() and _storage() read, beside the betas and those that all share.
+    # The options that _numbers() and _scheme() read, beside those that all share.
     _own_options: ClassVar[tuple[str, ...]] = ()
     # Options that say which optimizer this is, so that no checkpoint may change them.
     _fixed_options: ClassVar[tuple[str, ...]] = ()
-    # What a checkpoint that counts no updates is taken to mean. None refuses it.
-    _missing_count: ClassVar[int | None] = None
-    # Called once the kernels are launched, even if the step is interrupted then.
-    _on_launch: Callable[[], None] | None = None
+    _step_supports_amp_scaling = HandlesScaling()
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         self._start_in_this_process()
         self._accept(defaults, defaults)
+        self._has_all_groups = False  # What spans the groups is checked once, at the end.
         # Not super(): one of torch's optimizers may come next, and has rules of its own.
         Optimizer.__init__(self, params, defaults)
+        self._has_all_groups = True
+        _check_across(self.param_groups)
+        self._follow(self.param_groups)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -64,16 +60,13 @@ class FusedOptimizer(Optimizer):
 
     def accumulating(self) -> AbstractContextManager[None]:
         """Backward passes in here only add to the gradients, even with `step_in_backward`."""
-        return self._in_backward.accumulating() if self._in_backward else nullcontext()
+        return self._applier.accumulating() if self._applier else nullcontext()
 
     def master_params(self) -> list[Tensor]:
         """Float32 copies of the parameters, in order, with the precision of any master weights."""
-        self._updater.window.drain()
-        return [
-            master_value(param, self.state.get(param, {}), self._storage(group))
-            for group in self.param_groups
-            for param in group["params"]
-        ]
+        self._updater.conveyors.drain()
+        members = members_of(self.param_groups, list(map(self._settings, self.param_groups)))
+        return [master_value(m.param, self.state.get(m.param, {}), m.scheme) for m in members]
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -91,24 +84,31 @@ class FusedOptimizer(Optimizer):
 
     profile_hook_step = staticmethod(wrapped_step)
 
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        Optimizer.zero_grad(self, *args, **kwargs)
+        if self._applier:
+            self._applier.follow_groups()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        Optimizer.add_param_group(self, param_group)
-        try:
-            self._accept(param_group, self.defaults)
-            backward.check_options(self.param_groups)
-            if len(set(map(id, param_group["params"]))) != len(param_group["params"]):
-                raise ValueError("a parameter appears twice in one group; list each only once")
-        except Exception:
-            self.param_groups.pop()
-            raise
+        groups.complete(param_group, self.defaults, self.param_groups)
+        self._accept(param_group, self.defaults)
+        if self._has_all_groups:
+            _check_across([*self.param_groups, param_group])
         param_group[checkpoint.FORMAT_KEY] = 1
-        self._updater.has_new_state = True
-        backward.Hooks.release(param_group["params"])
-        self._follow_options([param_group])
+        self.param_groups.append(param_group)
+        if self._has_all_groups:
+            self._follow([param_group])
 
     def state_dict(self) -> dict[str, Any]:
-        self._updater.window.drain()
-        return _compat.exported_state_dict(self, checkpoint.export)
+        self._updater.conveyors.drain()
+        for_any_sharding = _callers.is_distributed_checkpoint()
+
+        def export(saved: dict[str, Any]) -> None:
+            checkpoint.export(saved, self.param_groups, for_any_sharding)
+            self._templates.note(saved, for_any_sharding)
+
+        with checkpoint.without_strays(self.param_groups, self.state, self._updater.warn_once):
+            return _compat.exported_state_dict(self, export)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, it keeps the state's dtypes, and changes nothing unless it all fits."""
@@ -118,119 +118,116 @@ class FusedOptimizer(Optimizer):
         for pre_hook in _compat.load_hooks(self, "pre"):
             replaced = pre_hook(self, state_dict)
             state_dict = state_dict if replaced is None else replaced
-        groups = checkpoint.merged_groups(self.param_groups, state_dict, self._fixed_options)
-        checkpoint.check_groups(groups, self._updater.warn_once)
-        backward.check_options(groups)
-        state = checkpoint.restored_state(
-            self._rule, groups, state_dict, self._storage, self._missing_count
+        checkpoint.check_structure(state_dict)
+        state_dict = checkpoint.in_order_of(self.param_groups, state_dict)
+        notes: list[str] = []  # These are worth telling only if the load goes ahead.
+        merged = checkpoint.merged_groups(self, state_dict, notes.append)
+        backward.check_options(merged)
+        settings = list(map(self._settings, merged))
+        self._updater.conveyors.drain()
+        restored = checkpoint.Restored(
+            merged, settings, state_dict, self.state, self._templates, notes.append
         )
-        if self._in_backward:
-            self._in_backward.end_round()
-        graphs = self._updater.graphs
-        can_replay = not graphs or graphs.load(self, groups, state, self._settings)
-        self.__setstate__({"state": state, "param_groups": groups})
-        if not can_replay:
-            self._updater.warn_once(STALE_GRAPH)
+        for note in notes:
+            self._updater.warn_once(note, stacklevel=3)
+        self._replace(merged, restored.commit())
         for post_hook in _compat.load_hooks(self, "post"):
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._updater.window.drain()
-        return Optimizer.__getstate__(self)
+        self._updater.conveyors.drain()
+        return checkpoint.marked(Optimizer.__getstate__(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Optimizer.__setstate__(self, state)
+        is_new_here = "_updater" not in vars(self)
+        Optimizer.__setstate__(self, checkpoint.upgraded(state) if "defaults" in state else state)
         # A class can be made from its own defaults, so they have only what it takes.
         self.defaults.pop(checkpoint.FORMAT_KEY, None)
-        if "_updater" not in vars(self):
+        if is_new_here:
             self._start_in_this_process()
             if any(group.get("state_device") for group in self.param_groups):
                 self._make_state(lambda param: bool(self.state.get(param)))  # To pin it again.
-        self._updater.has_new_state = True
-        self._follow_options(self.param_groups)
+        self._follow(self.param_groups)
+
+    def _rule_of(self, group: Group) -> Rule:
+        return self._rule
 
     def _numbers(self, options: Group) -> dict[str, Any]:
-        """The rule's own numbers, from options whose ranges have been checked."""
+        """The rule's own numbers, from options that have been checked."""
         raise NotImplementedError
 
-    def _storage(self, group: Group) -> Storage:
-        return storage_for(self._rule, group)
+    def _scheme(self, options: Group) -> Scheme:
+        return scheme_for(self._rule_of(options), options)
 
     def _settings(self, group: Group) -> Settings:
-        options = with_checked_numbers(group, self._updater.warn_once)
-        return self._rule.settings(
-            self._storage(options),
-            max_grad_norm=options["max_grad_norm"],
-            maximize=bool(options.get("maximize")),
-            **self._numbers(options),
+        checked = options.checked(group, self._updater.warn_once)
+        return self._rule_of(checked).settings(
+            self._scheme(checked),
+            max_grad_norm=checked.get("max_grad_norm"),
+            maximize=bool(checked.get("maximize")),
+            **self._numbers(checked),
         )
 
-    def _accept(self, options: Group, defaults: Group) -> None:
-        make_plain(options, option_names(defaults))
-        check_options(options)
-        check_numbers(options)
-        check_choice(options)
-        if self._storage(options).block_keys:
-            for param in options.get("params", ()):
-                check_can_be_coded(param)
+    def _with_the_update(self, found_inf: Scalar | None) -> Sequence[partial[Any]]:
+        """Calls of builtins that are to happen if and only if the kernels are launched."""
+        return ()
 
     def _start_in_this_process(self) -> None:
-        self._updater = Updater(self._rule, self._own_options)
-        self._in_backward: backward.InBackward | None = None
+        self._updater = Updater(self._own_options)
+        self._templates = checkpoint.Templates()
+        self._claim = backward.Claim(self)
+        self._applier: backward.Applier | None = None
+        self._has_all_groups = True
 
-    def _follow_options(self, groups: list[Group]) -> None:
-        if any(group.get("step_in_backward") for group in groups):
-            self._in_backward = self._in_backward or backward.InBackward(self)
-            self._in_backward.follow_groups()
-        # With this attribute, GradScaler leaves the rest to the step, if only to be refused there.
-        for group in groups:
-            wanted = group.get("amp_scaling")
-            wanted = (group.get("fused") or group.get("capturable")) if wanted is None else wanted
-            if wanted or self._in_backward:
-                self._step_supports_amp_scaling = True
+    def _accept(self, group: Group, defaults: Group) -> None:
+        options.make_plain(group, {*defaults, *options.OPTIONS})
+        checked = options.check_values(group)
+        options.check_together(checked)
+        options.check_choice(checked)
+        if self._scheme(checked).block_keys:
+            for param in group.get("params", ()):
+                check_can_be_coded(param)
+
+    def _follow(self, new_groups: list[Group]) -> None:
+        self._updater.conveyors.state_bytes = 0
+        self._claim.extend(id(param) for group in new_groups for param in group["params"])
+        if any(group.get("step_in_backward") for group in new_groups):
+            self._applier = self._applier or backward.Applier(self, self._updater, self._claim)
+            self._applier.follow_groups()
+
+    def _replace(self, new_groups: list[Group], state: dict[Tensor, Any]) -> None:
+        if self._applier:
+            self._applier.drop_round()
+        captures = self._updater.captures
+        can_replay = not captures or captures.load(self, new_groups, state, self._settings)
+        self.__setstate__({"state": state, "param_groups": new_groups})
+        if not can_replay:
+            self._updater.warn_once(STALE_GRAPH)
 
     def _make_state(self, wanted: Callable[[Tensor], bool]) -> None:
         """Now, and not with each parameter's first update."""
-        groups = self.param_groups
-        places = places_in(groups, list(map(self._settings, groups)))
-        indices = [i for i, (p, _) in enumerate(places) if wanted(p) and not is_elsewhere(p)]
-        install(mend(indices, places, groups, self.state), self.state)
+        members = members_of(self.param_groups, list(map(self._settings, self.param_groups)))
+        members = [each for each in members if wanted(each.param) and not is_elsewhere(each.param)]
+        install(mended(members, self.param_groups, self.state), self.state)
 
     @_compat.never_compiled
     def _update(self) -> None:
-        groups, updater = self.param_groups, self._updater
+        updater = self._updater
         # GradScaler sets both for one call.
         grad_scale: Scalar | None = getattr(self, "grad_scale", None)
         found_inf: Scalar | None = getattr(self, "found_inf", None)
-        ratios = None
+        outcomes = self._applier.end_round(found_inf) if self._applier else []
+        if self._claim.may_be_overruled and self._claim.is_overruled():
+            updater.warn_once(backward.OUTBID)
+        params = [p if type(p := g["params"]) is list else list(p) for g in self.param_groups]
+        then = self._with_the_update(found_inf)
         try:
-            if self._in_backward:
-                ratios = updater.outcome.trust_ratios if self._in_backward.end_round() else None
-                self._in_backward.follow_groups()
-                updater.window.drain()
-                if found_inf is not None:
-                    raise RuntimeError(f"{backward.SCALER}. A pass that has run stays applied.")
-            params = [p if type(p := group["params"]) is list else list(p) for group in groups]
-            updater.update(
-                groups, params, self.state, self._settings, grad_scale, found_inf, self._on_launch
-            )
-            updater.add_ratios(ratios)
+            outcomes.append(updater.update(self, params, grad_scale, found_inf, then))
         finally:
-            updater.window.drain()
+            updater.conveyors.drain()
+        updater.end_step(outcomes)
 
-    def _begin_round(self) -> None:
-        """Before a backward pass updates its first bucket."""
-        groups, updater = self.param_groups, self._updater
-        updater.window.drain()
-        updater.outcome = Outcome()
-        places = places_in(groups, list(map(self._settings, groups)))
-        check_host_room(
-            each for each in places if each[0].requires_grad and each[0] not in self.state
-        )
 
-    @_compat.never_compiled
-    def _update_some(self, params: list[list[Any]]) -> None:
-        ratios = self._updater.outcome.trust_ratios
-        # A kernel that waits for the whole GPU would hold up the backward pass's other streams.
-        self._updater.update(self.param_groups, params, self.state, self._settings, exclusive=False)
-        self._updater.add_ratios(ratios)
+def _check_across(all_groups: Sequence[Group]) -> None:
+    groups.check_disjoint(all_groups)
+    backward.check_options(all_groups)

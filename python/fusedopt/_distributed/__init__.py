@@ -2,18 +2,21 @@
 
 from .collectives import is_distributed
 from .dtensor import is_dtensor, is_elsewhere, misfit, placed_like, shard_like
-from .inner import inner
+from .inner import inner, is_wrapper
+from .pieces import check_norms_are_whole, is_fsdp1s
+from .sharding import Shards
 from .unwrapping import Unwrapped
-from .wrappers import check_norms_are_whole, is_saving_for_any_sharding
 
 __all__ = [
+    "Shards",
     "Unwrapped",
     "check_norms_are_whole",
     "inner",
     "is_distributed",
     "is_dtensor",
     "is_elsewhere",
-    "is_saving_for_any_sharding",
+    "is_fsdp1s",
+    "is_wrapper",
     "misfit",
     "placed_like",
     "shard_like",

@@ -34,7 +34,8 @@ class Span(NamedTuple):
     def sum_in_place(self, tensor: Tensor) -> None:
         groups = [self.mesh.get_group(dim) for dim in self.dims]
         # Offloaded shards are on the CPU, where NCCL cannot reach them. Only then is there a wait.
-        detour = tensor.is_cpu and not all("cpu:" in dist.get_backend_config(g) for g in groups)
+        # In torch 2.6 and 2.7 a subgroup's configuration also names backends that it lacks.
+        detour = tensor.is_cpu and not all(tensor.device in g._device_types for g in groups)
         carried = tensor.to(self.mesh.device_type, non_blocking=True) if detour else tensor
         for group in groups:
             dist.all_reduce(carried, group=group)

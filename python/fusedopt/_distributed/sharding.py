@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,7 +25,8 @@ class Shards:
     one that lacks some gradients or refuses the update.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, param_count: int, skips_by_tensor: bool) -> None:
+        self._param_count, self._skips_by_tensor = param_count, skips_by_tensor
         self._known: dict[tuple[int, Any], int] = {}
         self._spans: dict[Span, int] = {}
         self._meshes: list[Mesh] = []  # Those with this rank in them.
@@ -54,14 +56,19 @@ class Shards:
         )
         return self._spans.setdefault(Span(mesh, dims), len(self._spans) + 1) if dims else WHOLE
 
-    def agree(self, squares: Squares, found_inf: Scalar | None) -> tuple[Tensor, Tensor]:
+    def agree(
+        self, squares: Squares, found_inf: Scalar | None, spoilt: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
         """Returns the squared norm over all ranks, and whether any of them skips the update.
 
         Replicas count once because they are averaged. Picking one instead would miss an infinity
         in another, and whole tensors that differ would give each rank a norm of its own.
+        Each of `spoilt` gets the marks of all ranks.
         """
-        pair = torch.zeros(2, dtype=torch.float64, device=self._device)
-        total, skip = pair.unbind()
+        length = 2 + self._param_count * self._skips_by_tensor
+        message = torch.zeros(length, dtype=torch.float64, device=self._device)
+        total, skip, marks = message[0], message[1], message[2:]
+        accumulate(marks, spoilt)
         if isinstance(found_inf, Tensor):
             accumulate(skip, [local(found_inf).reshape(())])
         elif found_inf:
@@ -74,27 +81,32 @@ class Shards:
             for span, sharding in self._spans.items():
                 if span.mesh == mesh:
                     accumulate(total, _of(sharding, squares), span.size / everyone.size)
-            everyone.sum_in_place(pair)
+            everyone.sum_in_place(message)
+        _hand_out(marks, spoilt)
         return total, skip
 
-    def add_up(self, squares: Squares, param_count: int) -> None:
+    def add_up(self, squares: Squares) -> None:
         """Turns each shard's sums of squares into those of its whole tensor, in place."""
         for span, sharding in self._spans.items():
             ours = _of(sharding, squares)
             if len(ours) == 1 and ours[0].device == self._device:
                 span.sum_in_place(ours[0])
                 continue
-            whole = torch.zeros(param_count, 2, dtype=torch.float64, device=self._device)
+            whole = torch.zeros(self._param_count, 2, dtype=torch.float64, device=self._device)
             accumulate(whole, ours)
             span.sum_in_place(whole)
-            for tensor in ours:
-                tensor.copy_(whole, non_blocking=not tensor.is_cpu)
+            _hand_out(whole, ours)
 
-    def abstain(self, layerwise: bool, param_count: int) -> None:
+    def abstain(self, layerwise: bool) -> None:
         """Takes part in an update that this rank has refused, and makes the others skip it."""
-        self.agree([], 1.0)
+        self.agree([], 1.0, [])
         if layerwise:
-            self.add_up([], param_count)
+            self.add_up([])
+
+
+def _hand_out(result: Tensor, targets: Sequence[Tensor]) -> None:
+    for target in targets:
+        target.copy_(result, non_blocking=not target.is_cpu)
 
 
 def _of(sharding: int, squares: Squares) -> list[Tensor]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._compat import dtensor_class, increment_versions
-from .._engine import Columns, Entry, Group, Settings, State, Storage, refused, types_among
+from .._engine import Columns, Entry, Group, Scheme, Settings, State, refused, types_among
 from .dtensor import misfit, shard_if_placed
 from .inner import inner, is_wrapper, is_wrapper_class
 from .partial_grads import completed
@@ -30,10 +30,15 @@ class Unwrapped:
     """
 
     @classmethod
-    def if_needed(cls, groups: Sequence[Group], params: list[list[Any]]) -> Unwrapped | None:
-        return cls(groups, params) if any(map(is_wrapper_class, types_among(params))) else None
+    def if_needed(
+        cls, groups: Sequence[Group], params: list[list[Any]], skips_by_tensor: bool
+    ) -> Unwrapped | None:
+        is_needed = any(map(is_wrapper_class, types_among(params)))
+        return cls(groups, params, skips_by_tensor) if is_needed else None
 
-    def __init__(self, groups: Sequence[Group], params: list[list[Any]]) -> None:
+    def __init__(
+        self, groups: Sequence[Group], params: list[list[Any]], skips_by_tensor: bool
+    ) -> None:
         self._groups = groups
         self.plain = [list(each) for each in params]  # With None for each wrapper.
         self._batches: dict[tuple[int, int], _Batch] = {}
@@ -44,27 +49,29 @@ class Unwrapped:
         misplaced = {}
         first = 0
         for number, plain in enumerate(self.plain):
-            for place, param in enumerate(plain):
+            for position, param in enumerate(plain):
                 if isinstance(param, dtensor):
-                    shards = self.shards = self.shards or Shards()
+                    shards = self.shards = self.shards or Shards(
+                        sum(map(len, params)), skips_by_tensor
+                    )
                     sharding = shards.sharding_of(param)
                 elif is_wrapper(param):
                     sharding = WHOLE
                 else:
                     continue
-                plain[place] = None
+                plain[position] = None
                 grad = param.grad
                 if sharding == ELSEWHERE:
-                    self._absent.append(first + place)
+                    self._absent.append(first + position)
                 elif grad is not None:
                     if isinstance(param, dtensor):
                         grad = shard_if_placed(grad, param._spec)
                     if grad is None:
-                        misplaced[first + place] = param
+                        misplaced[first + position] = param
                     batch = self._batches.get((number, sharding))
                     if batch is None:
                         batch = self._batches[number, sharding] = _Batch([], [], [])
-                    batch.indices.append(first + place)
+                    batch.indices.append(first + position)
                     batch.params.append(param)
                     batch.grads.append(grad)
             first += len(plain)
@@ -92,7 +99,7 @@ class Unwrapped:
                     self._completed_grad(index, param) if grad is None else inner(grad)
                     for index, param, grad in zip(indices, params, grads)
                 ],
-                **_state_columns(params, state, settings[number].storage),
+                **_state_columns(params, state, settings[number].scheme),
             }
             found.append(Columns(number, indices, tensors, sharding))
         return found
@@ -112,12 +119,15 @@ class Unwrapped:
         raise refused(self._groups, index, f"its gradient {fault}")
 
 
-def _state_columns(params: list[Any], state: State, storage: Storage) -> dict[str, list[Any]]:
-    """State that is not placed like its parameter goes in as missing, and so gets mended."""
+def _state_columns(params: list[Any], state: State, scheme: Scheme) -> dict[str, list[Any]]:
+    """State that is misplaced, or in two formats, goes in as missing, and so gets mended."""
     nothing: Entry = {}
     entries = [state.get(param, nothing) for param in params]
     specs = [getattr(param, "_spec", None) for param in params]
-    columns = {key: [entry.get(key) for entry in entries] for key in storage.keys}
-    for key in storage.elementwise_keys:
+    columns = {key: [entry.get(key) for entry in entries] for key in scheme.keys}
+    for key in scheme.elementwise_keys:
         columns[key] = list(map(shard_if_placed, columns[key], specs))
+    for key in scheme.float_keys:
+        codes = scheme.moment_keys[0]
+        columns[codes] = [None if key in e else c for e, c in zip(entries, columns[codes])]
     return columns

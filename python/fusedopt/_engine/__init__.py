@@ -1,7 +1,7 @@
 """Tensors in, one update out. It knows no optimizer class, and takes any numbers.
 
-    settings = rules.ADAM.settings(Storage(rules.ADAM.moments), beta1=0.9, beta2=0.999)
-    update = Update(rules.ADAM, [lr], [settings], [params], state)
+    settings = rules.ADAM.settings(Scheme(rules.ADAM.keys), beta1=0.9, beta2=0.999)
+    update = Update([lr], [settings], [params], state)
     if not update.refusals:
         update.plan()
         update.run()
@@ -11,17 +11,19 @@ This module is its front door. Nothing outside the folder imports another.
 
 from . import rules
 from .backend import types_among, values_in
+from .conveyors import Conveyors
 from .errors import cause_of, describe, name_of, refused
-from .graphs import hold_for_graph, is_capturing, release_ended_graphs
-from .host_state import Window, pinned_zeros
+from .graph_memory import hold_for_graph, is_capturing, release_ended_graphs
 from .native import Entry, Group, Refusal, State
-from .part import Outcome
-from .settings import Rule, Scalar, Settings, Storage
+from .outcome import Outcome, joined
+from .pinned import pinned_zeros
+from .settings import Rule, Scalar, Scheme, Settings
 from .skips import SkipCounter
-from .update import Columns, Ranks, Squares, Update, has_other_ranks, joint_ratios
+from .update import Columns, Ranks, Squares, Update, has_other_ranks
 
 __all__ = [
     "Columns",
+    "Conveyors",
     "Entry",
     "Group",
     "Outcome",
@@ -29,19 +31,18 @@ __all__ = [
     "Refusal",
     "Rule",
     "Scalar",
+    "Scheme",
     "Settings",
     "SkipCounter",
     "Squares",
     "State",
-    "Storage",
     "Update",
-    "Window",
     "cause_of",
     "describe",
     "has_other_ranks",
     "hold_for_graph",
     "is_capturing",
-    "joint_ratios",
+    "joined",
     "name_of",
     "pinned_zeros",
     "refused",

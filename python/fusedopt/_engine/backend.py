@@ -10,7 +10,7 @@ from typing import Any
 from .._loader import BackendError, load_backend
 from . import rules
 from .native import CPU
-from .settings import SHARED_NUMBERS, Settings, Storage
+from .settings import SHARED_NUMBERS, Scheme, Settings
 
 _gpus_in_use: tuple[int, ...] = ()
 
@@ -45,12 +45,12 @@ def interface() -> dict[str, object]:
     """As describe_interface() in csrc/binding/module.cpp has to give it."""
     described: dict[str, object] = {
         "Settings": ", ".join(Settings._fields[:-1]),
-        "Storage": ", ".join(Storage._fields[:-1]),
+        "Scheme": ", ".join(Scheme._fields[:-2]),
         "shared numbers": ", ".join(SHARED_NUMBERS),
     }
     for rule in rules.ALL:
-        most = len(rule.moments) + len(rule.optional_moments)
-        described[rule.name] = ", ".join(rule.numbers), len(rule.moments), most, rule.layerwise
+        least, most = len(rule.keys), len(rule.moments)
+        described[rule.name] = ", ".join(rule.numbers), least, most, rule.layerwise
     return described
 
 

@@ -1,12 +1,15 @@
 """The list of update rules."""
 
 import math
+from collections.abc import Container
 
-from .settings import Rule
+from .settings import Moment, Rule
+
+_M, _V = Moment("exp_avg"), Moment("exp_avg_sq", is_of_squares=True)
 
 ADAM = Rule(
-    "adam",
-    ("exp_avg", "exp_avg_sq"),
+    "Adam",
+    (_M, _V, Moment("max_exp_avg_sq", is_of_squares=True, switch="amsgrad")),
     {
         "beta1": 0.9,
         "beta2": 0.999,
@@ -18,22 +21,37 @@ ADAM = Rule(
         "correct_rate": 0.0,  # DeepSpeed's LAMB leaves the moments biased, and scales lr.
         "eps_inside_sqrt": 0.0,
     },
-    optional_moments=("max_exp_avg_sq",),
+    marks=("betas", "eps"),
+    code_keys=("exp_avg_codes", "exp_avg_sq_codes"),
 )
 LAMB = Rule(
-    "lamb", ADAM.moments, {**ADAM.numbers, "min_ratio": 0.0, "max_ratio": math.inf}, layerwise=True
+    "LAMB",
+    (_M, _V),
+    {**ADAM.numbers, "min_ratio": 0.0, "max_ratio": math.inf},
+    marks=(*ADAM.marks, "always_adapt", "grad_averaging", "max_coeff"),
+    code_keys=ADAM.code_keys,
+    layerwise=True,
 )
 LION = Rule(
-    "lion",
-    ("exp_avg",),
+    "Lion",
+    (_M,),
     # DeepSpeed's ops move a weight even where the sign is of zero.
     {"beta1": 0.9, "beta2": 0.99, "weight_decay": 0.0, "sign_of_zero": 0.0},
+    marks=("betas",),
+    needs_count=False,
 )
 ADAGRAD = Rule(
-    "adagrad",
-    ("sum",),
+    "Adagrad",
+    (Moment("sum", is_of_squares=True, first="initial_accumulator_value"),),
     # Older releases of DeepSpeed keep the decay out of the numerator.
     {"lr_decay": 0.0, "eps": 1e-10, "weight_decay": 0.0, "decay_in_sum_only": 0.0},
+    marks=("eps", "lr_decay"),
+    takes_sparse=True,
 )
 
 ALL = [rule for rule in list(globals().values()) if isinstance(rule, Rule)]
+
+
+def marked_by(group: Container[str]) -> Rule:
+    """The rule of a group whose optimizer is not at hand, as in a checkpoint."""
+    return max(ALL, key=lambda rule: (sum(mark in group for mark in rule.marks), -len(rule.marks)))

@@ -1,4 +1,4 @@
-"""What a group tells the kernels: its rule's numbers, and how its state is stored."""
+"""What a group tells the kernels: its rule, that rule's numbers, and how its state is stored."""
 
 from __future__ import annotations
 
@@ -11,9 +11,19 @@ from torch import Tensor
 Scalar = Union[float, Tensor]
 
 SHARED_NUMBERS = ("count", "max_grad_norm", "maximize")
+GLOBAL_NORM, LAYER_NORMS = 1, 2
 
 
-class Storage(NamedTuple):
+class Moment(NamedTuple):
+    """An array that a rule keeps for each parameter, with an element for each of its own."""
+
+    key: str
+    is_of_squares: bool = False  # So it is never below zero.
+    switch: str | None = None  # The option without which the rule does not keep it.
+    first: str | None = None  # The option that gives its first value, if that is not zero.
+
+
+class Scheme(NamedTuple):
     """The keys of a parameter's state, and how stores to it round."""
 
     moment_keys: tuple[str, ...]
@@ -21,11 +31,14 @@ class Storage(NamedTuple):
     # Second arrays of the weights, from csrc/core/layout.h. A parameter has the one for its dtype.
     weight_keys: tuple[str, ...] = ()
     count_key: str | None = "step"  # None takes the count from the numbers.
+    float_keys: tuple[str, ...] = ()  # What 8-bit moments stand for. An entry must not have both.
     moment_dtype: str | None = None  # None accepts any float, and "int8" means 8-bit codes.
+    widens: bool = False  # Refuses moments that are narrower than they would start.
     stochastic_rounding: bool = False
     seed: int = 0
     on_host: bool = False  # The arrays of a GPU's parameters are in host memory.
     # The backends read no further.
+    optional_keys: tuple[str, ...] = ()  # Moments that may be switched on in the middle of a run.
     first_moment: float = 0.0  # What the moments start as.
 
     @property
@@ -43,24 +56,34 @@ class Storage(NamedTuple):
 class Settings(NamedTuple):
     """All of a group but its rate, which changes too often to be kept here."""
 
+    rule: Rule
     numbers: tuple[Scalar, ...]
-    storage: Storage
+    scheme: Scheme
     # The backends read no further.
-    clips: bool  # Asks for the gradient norm, which even an infinite limit may do.
+    norms: int  # Which it asks for. Even an infinite limit asks for the global one.
 
 
 class Rule(NamedTuple):
     """The Python side of a file in csrc/kernel/rules, which has the formulas."""
 
     name: str
-    moments: tuple[str, ...]
+    # The backends read no further.
+    moments: tuple[Moment, ...]  # From none up.
     numbers: Mapping[str, float]  # With their defaults. A switch is 0 or 1.
-    optional_moments: tuple[str, ...] = ()
+    marks: tuple[str, ...]  # The options by which its groups are known, in any library.
+    code_keys: tuple[str, ...] = ()  # Of its moments in 8 bits, if it has that format.
     layerwise: bool = False
+    needs_count: bool = True  # If not, other libraries keep none, and ours is only for the noise.
+    takes_sparse: bool = False  # An element whose gradient is zero stays as it is, with its state.
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Of the moments that it always has."""
+        return tuple(moment.key for moment in self.moments if not moment.switch)
 
     def settings(
         self,
-        storage: Storage,
+        scheme: Scheme,
         *,
         count: Scalar = 1.0,  # This update included, where tensors keep no count of their own.
         max_grad_norm: float | None = None,
@@ -70,6 +93,6 @@ class Rule(NamedTuple):
         numbers = {**self.numbers, **own}
         if len(numbers) > len(self.numbers):
             raise TypeError(f"{self.name} has no {', '.join(own.keys() - self.numbers.keys())}")
-        clips = max_grad_norm is not None
+        norms = (max_grad_norm is not None) * GLOBAL_NORM | self.layerwise * LAYER_NORMS
         shared = count, math.inf if max_grad_norm is None else max_grad_norm, maximize
-        return Settings((*shared, *numbers.values()), storage, clips)
+        return Settings(self, (*shared, *numbers.values()), scheme, norms)

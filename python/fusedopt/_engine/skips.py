@@ -1,4 +1,4 @@
-"""Counts the updates that were skipped for their norm, which only the device finds out."""
+"""Counts the steps that were skipped for their norm, which only the device finds out."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import ctypes
 import torch
 
 from .backend import current_backend
+from .graph_memory import is_capturing
 from .native import CPU
 
 
@@ -14,7 +15,7 @@ class _Skips(ctypes.Structure):
     _fields_ = (
         ("total", ctypes.c_uint64),
         ("in_a_row", ctypes.c_uint64),
-        ("latest_count", ctypes.c_double),
+        ("latest", ctypes.c_uint64),
     )
 
 
@@ -24,8 +25,10 @@ class SkipCounter:
     def __init__(self) -> None:
         self._by_device: dict[int, _Skips] = {}
         self._latest = _Skips()
+        self.step = 1  # The number of the step that is under way, or comes next.
 
-    def address_for(self, device: int) -> int:
+    def record_for(self, device: int) -> tuple[int, int]:
+        """The address of the device's counts, and Control::step."""
         skips = self._by_device.get(device)
         if skips is None:
             skips = self._by_device[device] = (
@@ -34,7 +37,7 @@ class SkipCounter:
                 else _Skips.from_address(current_backend().lasting_skips(device))
             )
         self._latest = skips
-        return ctypes.addressof(skips)
+        return ctypes.addressof(skips), 0 if device != CPU and is_capturing() else self.step
 
     def in_a_row(self) -> int:
         """The latest run of skips, as far as the device has come."""

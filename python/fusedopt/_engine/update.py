@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial, reduce
-from operator import attrgetter
+from operator import attrgetter, or_
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,23 +12,25 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .backend import admit, current_backend
-from .host_state import Window
+from .conveyors import Conveyors
 from .native import NativeUpdate, State
-from .part import Outcome, Part, Request, into, moved
-from .settings import Rule, Scalar, Settings
+from .outcome import Outcome, into, joint_ratios, moved
+from .part import Part, Request
+from .settings import GLOBAL_NORM, LAYER_NORMS, Scalar, Settings
 from .skips import SkipCounter
 
 Squares = Sequence[tuple[int, Tensor]]  # This rank's sums of squares, each with its sharding.
 
 _device_of = attrgetter("device")
-_clips = attrgetter("clips")
+_streams = attrgetter("streams")
+_norms_of = attrgetter("norms")
 
 
 class Columns(NamedTuple):
     """Tensors of one group that are given outright."""
 
     group: int
-    indices: list[int]  # These decide their noise, and their places among the trust ratios.
+    indices: list[int]  # These decide their noise, and their order among the trust ratios.
     tensors: Mapping[str, list[Any]]  # For "param", "grad" and each key of the state.
     sharding: int = 0  # Anything else says that other ranks hold more of each tensor.
 
@@ -36,42 +38,53 @@ class Columns(NamedTuple):
 class Ranks(Protocol):
     """The others that hold shards of the tensors."""
 
-    def agree(self, squares: Squares, found_inf: Scalar | None) -> tuple[Tensor, Tensor]: ...
-    def add_up(self, squares: Squares, param_count: int) -> None: ...
+    def agree(
+        self, squares: Squares, found_inf: Scalar | None, spoilt: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]: ...
+    def add_up(self, squares: Squares) -> None: ...
 
 
 class Update:
     """Making one reads the tensors. If it has no `refusals`, call `plan` and then `run`.
 
     Each group has a rate, settings and, if `params` is given, a list there. The backend finds those
-    parameters' gradients, and their entries in `state`. None keeps a parameter's place in a list.
+    parameters' gradients, and their entries in `state`. None stands for one that is left alone.
+    Groups may have different rules, and all share one norm and one skip.
     """
 
     def __init__(
         self,
-        rule: Rule,
         rates: list[Scalar],
         settings: list[Settings],
         params: list[list[Any]] | None = None,
         state: State | None = None,
         columns: Sequence[Columns] = (),
     ) -> None:
-        while True:
-            native: NativeUpdate = current_backend().Update(settings)
-            if params and state is not None:
-                native.add_params(params, state)
-            for group, indices, tensors, sharding in columns:
-                native.add_columns(group, indices, tensors, sharding)
-            self._native_parts = native.parts
-            if not admit(map(_device_of, self._native_parts)):
-                break
-        self._native = native
-        self._rule, self._rates = rule, rates
+        native = _read(settings, params, state, columns)
+        parts = native.parts
+        if admit(map(_device_of, parts)):  # A GPU that is new here needs another backend.
+            native = _read(settings, params, state, columns)
+            parts = native.parts
+        self._native, self._native_parts, self._rates = native, parts, rates
         self._param_count = sum(map(len, params or [each.indices for each in columns]))
-        self.clips = any(map(_clips, settings))
+        norms = reduce(or_, set(map(_norms_of, settings)), 0)
+        self.clips, self.layerwise = norms & GLOBAL_NORM != 0, norms & LAYER_NORMS != 0
         self.refusals = native.refusals
-        self.is_empty = not self._native_parts
-        self.launched = False
+
+    def add_idle(self, params: list[list[Any]], state: State) -> None:
+        """Has `crossing` also look at the parameters that have state but no gradient."""
+        self._native.add_idle(params, state)
+
+    def crossing(self) -> list[int]:
+        """The indices of the parameters that may share memory."""
+        return self._native.crossing()
+
+    def mark_written(self) -> None:
+        """Has autograd refuse the graphs that saved the parameters."""
+        self._native.mark_written()
+
+    def has_state_on_host(self) -> bool:
+        return any(map(_streams, self._native_parts))
 
     def plan(
         self,
@@ -79,65 +92,76 @@ class Update:
         *,
         previous: Outcome | None = None,
         skips: SkipCounter | None = None,
+        skips_by_tensor: bool = False,
         exclusive: bool = True,
-        window: Window | None = None,
+        conveyors: Conveyors | None = None,
     ) -> None:
         """Takes all the memory that the update needs, and writes nothing.
 
         `previous` has tensors to write the outcome into, where they fit, so that a CUDA graph and
-        eager steps report in one place. `exclusive` lets a kernel wait until it has the whole GPU.
-        State on the host passes through `window`, which has to be drained before it is used again.
+        eager steps report in one tensor. With `skips_by_tensor`, a gradient that is not finite
+        skips its own parameter alone. `exclusive` lets a kernel wait until it has the whole GPU.
+        State on the host travels by `conveyors`, which have to be drained before the next update.
         """
         # Beside a collective, which waits for other ranks, such a kernel could stall or deadlock.
-        exclusive = exclusive and self._rule.layerwise and not has_other_ranks()
+        exclusive = exclusive and self.layerwise and not has_other_ranks()
+        count, clips = self._param_count, self.clips
         request = Request(
-            self._rule, self._rates, self._param_count, self.clips, grad_scale, exclusive, window
+            self._rates, count, clips, skips_by_tensor, grad_scale, exclusive, conveyors
         )
         self._parts = parts = [Part(native, request) for native in self._native_parts]
         self._previous = previous
         if previous and len(parts) == 1:
             parts[0].report_into(previous)
-        if skips and self.clips and parts:
-            parts[0].skips = skips.address_for(parts[0].native.device)
+        if skips and clips and parts:
+            parts[0].skips = skips.record_for(parts[0].native.device)
 
-    def mark_written(self) -> None:
-        """Has autograd refuse the graphs that saved the parameters."""
-        self._native.mark_written()
+    def run(
+        self,
+        found_inf: Scalar | None = None,
+        ranks: Ranks | None = None,
+        then: Iterable[partial[Any]] = (),
+    ) -> Outcome:
+        """Runs the stages. `then` has builtins that no interrupt may part from the first pass."""
+        grad_squares, found_inf = self._measure(found_inf, ranks)
+        calls = [part.launcher(grad_squares, found_inf) for part in self._parts]
+        list(map(partial.__call__, [*calls, *then]))  # Python handles no signal between these.
+        if ranks and self.layerwise:
+            self._second_pass(ranks)
+        return self._outcome(grad_squares)
 
-    def run(self, found_inf: Scalar | None = None, ranks: Ranks | None = None) -> Outcome:
-        """If this is interrupted, `launched` says whether the tensors are updated."""
-        parts, layerwise = self._parts, self._rule.layerwise
-        for part in parts:
+    def _measure(
+        self, found_inf: Scalar | None, ranks: Ranks | None
+    ) -> tuple[Tensor | None, Scalar | None]:
+        """Returns the squared norm of all gradients if it is wanted, and whether to skip."""
+        squares = []
+        for part in self._parts:
             part.start()
-
-        squares = [(p.native.sharding, p.squares) for p in parts if p.squares is not None]
+            if part.squares is not None:
+                squares.append((part.native.sharding, part.squares))
         if ranks:
-            total, found_inf = ranks.agree(squares, found_inf)
-            squares = [(0, total)] if self.clips else []
-        grad_squares = reduce(_add, [tensor for _, tensor in squares]) if squares else None
-        launches = map(partial.__call__, [p.launcher(grad_squares, found_inf) for p in parts])
-        self.launched = True
-        list(launches)  # Python handles no signal between these.
+            spoilt = [part.spoilt for part in self._parts if part.spoilt is not None]
+            total, found_inf = ranks.agree(squares, found_inf, spoilt)
+            return total if self.clips else None, found_inf
+        return reduce(_add, [tensor for _, tensor in squares]) if squares else None, found_inf
 
-        if ranks and layerwise:
-            halves = [
-                (p.native.sharding, p.shard_squares) for p in parts if p.shard_squares is not None
-            ]
-            ranks.add_up(halves, self._param_count)
-            for part in parts:
-                if part.shard_squares is not None:
-                    part.native.finish_shards()
-        if len(parts) == 1:
+    def _second_pass(self, ranks: Ranks) -> None:
+        """For the parts that have stopped halfway, to learn of their tensors' other shards."""
+        waiting = [(p, p.shard_squares) for p in self._parts if p.shard_squares is not None]
+        ranks.add_up([(part.native.sharding, squares) for part, squares in waiting])
+        for part, _ in waiting:
+            part.native.finish_shards()
+
+    def _outcome(self, grad_squares: Tensor | None) -> Outcome:
+        parts = self._parts
+        if len(parts) == 1 and parts[0].native.rule.layerwise == self.layerwise:
             return Outcome(parts[0].grad_norm, parts[0].trust_ratios)
-        return self._joint_outcome(grad_squares)
-
-    def _joint_outcome(self, grad_squares: Tensor | None) -> Outcome:
         norm = ratios = None
         if self.clips:
-            norm = torch.zeros(()) if grad_squares is None else grad_squares.sqrt().float()
-        if self._rule.layerwise:
-            each = [part.trust_ratios for part in self._parts if part.trust_ratios is not None]
-            ratios = joint_ratios(each) if each else torch.ones(self._param_count, device="cpu")
+            norm = (torch.zeros(()) if grad_squares is None else grad_squares.sqrt()).float()
+        if self.layerwise:
+            each = [part.trust_ratios for part in parts if part.trust_ratios is not None]
+            ratios = joint_ratios(each or [torch.ones(self._param_count, device="cpu").float()])
         old_norm, old_ratios = self._previous or Outcome()
         return Outcome(into(old_norm, norm), into(old_ratios, ratios))
 
@@ -146,9 +170,18 @@ def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def joint_ratios(each: Sequence[Tensor]) -> Tensor:
-    """Each of them has 1 for the parameters of the others."""
-    return reduce(lambda total, more: total * moved(more, total.device), each)
+def _read(
+    settings: list[Settings],
+    params: list[list[Any]] | None,
+    state: State | None,
+    columns: Sequence[Columns],
+) -> NativeUpdate:
+    native: NativeUpdate = current_backend().Update(settings)
+    if params and state is not None:
+        native.add_params(params, state)
+    for each in columns:
+        native.add_columns(*each)
+    return native
 
 
 def _add(total: Tensor, more: Tensor) -> Tensor:

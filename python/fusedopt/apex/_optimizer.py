@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from .._adam import AdamRule
 from .._base import Params
 from .._compat import never_compiled
-from .._engine import Group, Storage
+from .._engine import Group, Scalar, Scheme
 from .._lamb import LayerwiseOptimizer
 from ._attributes import Unserved, option
 
@@ -29,26 +31,35 @@ class ApexOptimizer(AdamRule):
         rename(defaults, "adam_w_mode", "decoupled_weight_decay")
         if not defaults["differentiable"]:  # torch adds it to the defaults when it loads a state.
             del defaults["differentiable"]
+        if defaults.get("master_weights") is False:  # Apex's default, so a checkpoint may decide.
+            defaults["master_weights"] = None
         super().__init__(params, defaults)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
     def _numbers(self, options: Group) -> dict[str, Any]:
+        count = options.get("step", 0)
         return {
             **super()._numbers(options),
-            "count": options.get("step", 0) + 1.0,
+            "count": (count.double() if isinstance(count, Tensor) else count) + 1.0,
             "grad_averaging": options.get("grad_averaging", True),
         }
 
-    def _storage(self, group: Group) -> Storage:
-        storage = super()._storage(group)
-        if storage.block_keys:
+    def _scheme(self, options: Group) -> Scheme:
+        scheme = super()._scheme(options)
+        if scheme.block_keys:
             raise ValueError(
                 f"{type(self).__name__} keeps float32 moments; fusedopt.AdamW and fusedopt.LAMB "
                 "can keep 8-bit ones"
             )
-        return storage._replace(count_key=None, moment_dtype="float32")
+        rounds_at_random = bool(options.get("stochastic_rounding"))  # Apex's own never does.
+        return scheme._replace(
+            count_key=None,
+            moment_dtype="float32",
+            widens=False,
+            stochastic_rounding=rounds_at_random,
+        )
 
     @never_compiled
     def _update(self) -> None:
@@ -59,14 +70,17 @@ class ApexOptimizer(AdamRule):
                     group["step"] = count.to(group["params"][0].device).reshape(1)
         super()._update()
 
-    def _on_launch(self) -> None:
-        found_inf = getattr(self, "found_inf", None)
+    def _with_the_update(self, found_inf: Scalar | None) -> Sequence[partial[Any]]:
+        advances = []
         for group in self.param_groups:
-            count = group.setdefault("step", 0)
-            if isinstance(count, Tensor) and found_inf is not None:
-                count += (found_inf == 0).to(count.device, count.dtype)
-            elif not found_inf:
-                group["step"] += 1
+            count = group.get("step", 0)
+            if not isinstance(count, Tensor):
+                advances.append(partial(group.__setitem__, "step", count + (not found_inf)))
+            elif isinstance(found_inf, Tensor):
+                advances.append(partial(count.add_, (found_inf == 0).to(count.device, count.dtype)))
+            else:
+                advances.append(partial(count.add_, int(not found_inf)))
+        return advances
 
 
 def rename(defaults: dict[str, Any], apexs: str, ours: str) -> None:

@@ -33,7 +33,7 @@ def step_groups(optimizer: Any, rule: Rule, settings_at: SettingsAt) -> bool:
         settings.append(settings_at(group, counter["step"] + 1))
         lists.append(params)
         counters.append(counter)
-    if run(Update(rule, rates, settings, lists, optimizer.state)) is None:
+    if run(Update(rates, settings, lists, optimizer.state)) is None:
         return False
     _advance(counters)
     return True
@@ -73,7 +73,7 @@ class CountedBatch:
             share = dict(columns)
             if len(places) < len(entries):
                 share = {role: [column[i] for i in places] for role, column in columns.items()}
-            for key in settings.storage.moment_keys:
+            for key in settings.scheme.moment_keys:
                 share[key] = [entries[i][key] for i in places]
             indices = [len(self._entries) + i for i in places]
             self._columns.append(Columns(len(self._rates), indices, share))
@@ -83,7 +83,7 @@ class CountedBatch:
         return True
 
     def run(self, grad_scale: Scalar) -> Outcome | None:
-        update = Update(self._rule, self._rates, self._settings, columns=self._columns)
+        update = Update(self._rates, self._settings, columns=self._columns)
         if (outcome := run(update, grad_scale)) is not None:
             _advance(self._entries)
         return outcome

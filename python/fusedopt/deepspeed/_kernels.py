@@ -20,7 +20,7 @@ def with_copies(columns: Mapping[str, object], settings: Settings) -> Settings:
     """The settings that also write the 16-bit copies, if the columns have any."""
     if "mirror" not in columns:
         return settings
-    return settings._replace(storage=settings.storage._replace(weight_keys=("mirror",)))
+    return settings._replace(scheme=settings.scheme._replace(weight_keys=("mirror",)))
 
 
 def run(update: Update, grad_scale: Scalar = 1.0) -> Outcome | None:
@@ -47,7 +47,7 @@ def update(
     given = [Columns(0, list(range(len(params))), columns)]
     stand_ins: dict[tuple[str, int], Tensor] = {}
     while True:
-        attempt = Update(rule, [rate_of(lr)], [with_copies(columns, settings)], columns=given)
+        attempt = Update([rate_of(lr)], [with_copies(columns, settings)], columns=given)
         if (outcome := run(attempt, grad_scale)) is not None:
             break
         for index, role, fault in attempt.refusals:

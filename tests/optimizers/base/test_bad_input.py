@@ -169,17 +169,10 @@ def test_differentiable_is_refused():
         fusedopt.Adam(make_params([1], "cpu"), differentiable=True)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "options", "message"),
-    [
-        (torch.float16, {"stochastic_rounding": True}, "float16.* use master_weights"),
-        (torch.complex64, {"state_dtype": torch.bfloat16}, "no complex form"),
-    ],
-)
-def test_options_that_cannot_act_on_a_parameter_are_refused(dtype, options, message):
-    params = make_params([3], "cpu", dtype)
-    optimizer = fusedopt.AdamW(params, **options)
+def test_an_option_that_cannot_act_on_a_parameter_is_refused():
+    params = make_params([3], "cpu", torch.complex64)
+    optimizer = fusedopt.AdamW(params, state_dtype=torch.bfloat16)
     give_grads(params)
-    with pytest.raises(RuntimeError, match=message):
+    with pytest.raises(RuntimeError, match="no complex form"):
         optimizer.step()
     assert not optimizer.state

@@ -228,12 +228,22 @@ def test_checkpoints_of_released_formats_open_whole(device, path):
     optimizer = getattr(home, fixture["class"])(params)
     optimizer.load_state_dict(fixture["checkpoint"])
     loaded = through_a_file(optimizer.state_dict())
-    torch.testing.assert_close(loaded["state"], fixture["checkpoint"]["state"], rtol=0, atol=0)
+    stored = {
+        key: {name: torch.as_tensor(value) for name, value in entry.items()}
+        for key, entry in fixture["checkpoint"]["state"].items()
+    }
+    torch.testing.assert_close(loaded["state"], stored, rtol=0, atol=0)
     # Format 1 holds a dtype as the live groups do, and later ones by name.
     groups = optimizer.param_groups if path.stem.startswith("format1") else loaded["param_groups"]
     for group, saved in zip(groups, fixture["checkpoint"]["param_groups"]):
-        assert {**group, "params": saved["params"]} == saved
+        unasked = [
+            key for key in ("stochastic_rounding", "master_weights") if saved.get(key) is False
+        ]
+        assert not any(group[key] for key in unasked)
+        assert {**group, **dict.fromkeys(unasked, False), "params": saved["params"]} == saved
 
+    for group in optimizer.param_groups:  # As they rounded then.
+        group["stochastic_rounding"] = bool(group.get("stochastic_rounding"))
     for p, grad in zip(params, fixture["next_grads"]):
         p.grad = grad.to(device)
     optimizer.step()
@@ -248,9 +258,9 @@ def test_a_checkpoint_of_adam_does_not_change_the_kind_of_decay(optimizer):
     assert optimizer.param_groups[0].get("decoupled_weight_decay", True)
 
 
-def test_a_checkpoint_that_switches_off_a_safeguard_says_so():
-    optimizer = fusedopt.AdamW(make_params([3], "cpu"), master_weights=True)
-    with pytest.warns(UserWarning, match="switches off master_weights") as seen:
+def test_a_checkpoint_that_switches_off_clipping_says_so():
+    optimizer = fusedopt.AdamW(make_params([3], "cpu"), max_grad_norm=1.0)
+    with pytest.warns(UserWarning, match="switches off max_grad_norm") as seen:
         optimizer.load_state_dict(fusedopt.AdamW(make_params([3], "cpu")).state_dict())
     assert __file__ in [warning.filename for warning in seen]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt._base.formats import codes
+from fusedopt._base.state.formats import codes
 from reference import assert_within_a_code
 from runs import (
     SHAPES,
@@ -26,7 +26,7 @@ def test_a_float_checkpoint_is_narrowed(device, source):
     target = fusedopt.AdamW(clones(params_of(source)), state_dtype="int8")
     target.load_state_dict(through_a_file(source.state_dict()))
     for p, saved in zip(params_of(target), source.state.values()):
-        assert target.state[p].keys() == {*codes.KEYS, "step"}
+        assert target.state[p].keys() == {*codes.CODES, codes.HEADERS, codes.LENGTH, "step"}
         assert_within_a_code(target.state[p], saved["exp_avg"], saved["exp_avg_sq"])
     step_together(source, target, steps=1)
     torch.testing.assert_close(params_of(target), params_of(source), rtol=0, atol=3e-5)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt._base.graphs import load_in_place
+from fusedopt._base.step.captures import load_in_place
 from fusedopt.apex import FusedAdam
 from reference import OPTIMIZERS
 from runs import clones, give_grads, make_params, snapshot, warnings_about
@@ -158,9 +158,9 @@ def test_a_load_is_in_place_only_while_a_graph_lives(monkeypatch, change, warns)
     saved, expected = copy.deepcopy(optimizer.state_dict()), snapshot(optimizer)[1]["exp_avg"]
     saved["param_groups"][0].update(change)
     with monkeypatch.context() as patch:
-        patch.setattr("fusedopt._base.updater.is_capturing", lambda: True)
-        patch.setattr("fusedopt._base.updater.check_capturable", lambda _: None)
-        patch.setattr("fusedopt._base.graphs.hold_for_graph", lambda _: lives)
+        patch.setattr("fusedopt._base.step.updater.is_capturing", lambda: True)
+        patch.setattr("fusedopt._base.step.updater.check_capturable", lambda _: None)
+        patch.setattr("fusedopt._base.step.captures.hold_for_graph", lambda _: lives)
         optimizer.step()
     moment = optimizer.state[params[1]]["exp_avg"]
     with warnings_about("capture it again") as seen:

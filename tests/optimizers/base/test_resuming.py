@@ -34,12 +34,11 @@ def test_after_the_model_is_cast(device, kind, master_weights, dtype):
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
-def test_after_following_the_advice_about_options_that_were_switched_off(device, kind):
+def test_master_weights_that_are_switched_on_with_a_resume(device, kind):
     params = make_params([50], device, torch.bfloat16)
     live = kind(params, master_weights=True)
-    with pytest.warns(UserWarning, match="switches off master_weights"):
-        live.load_state_dict(stepped(kind(params, stochastic_rounding=True)).state_dict())
-    live.param_groups[0]["master_weights"] = True
+    live.load_state_dict(stepped(kind(params, stochastic_rounding=True)).state_dict())
+    assert "remainder" in live.state[params[0]]
     assert_resumes(stepped(live))
 
 

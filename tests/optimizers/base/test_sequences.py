@@ -147,10 +147,10 @@ class Runs:
             skipped = optimizer.skipped_steps
             give_grads(params := params_of(optimizer))
             params[0].grad[0] = math.inf
-            before = clones(params)
+            before = optimizer.master_params()  # After a cast, their low bits move house.
             optimizer.step()
             assert optimizer.skipped_steps == skipped + 1
-            assert all(map(torch.equal, params, before))
+            assert all(map(torch.equal, optimizer.master_params(), before))
 
 
 ACTIONS = ["cast", "add_group", "schedule", "save", "roll_back", "refuse", "overflow"]

@@ -3,7 +3,7 @@
 import pytest
 
 import fusedopt
-from fusedopt._engine import Storage, backend, rules
+from fusedopt._engine import Scheme, backend, rules
 
 
 @pytest.mark.parametrize(
@@ -16,10 +16,10 @@ from fusedopt._engine import Storage, backend, rules
 )
 def test_a_backend_with_other_fields_is_refused(monkeypatch, numbers):
     monkeypatch.setattr(rules, "ALL", [rules.LION._replace(numbers=numbers)])
-    with pytest.raises(fusedopt.BackendError, match=r"other sources .* for lion"):
+    with pytest.raises(fusedopt.BackendError, match=r"other sources .* for Lion"):
         backend._checked_backend.__wrapped__(())
 
 
 def test_a_misspelt_number_is_refused():
-    with pytest.raises(TypeError, match="lion has no beta3"):
-        rules.LION.settings(Storage(rules.LION.moments), beta3=0.5)
+    with pytest.raises(TypeError, match="Lion has no beta3"):
+        rules.LION.settings(Scheme(rules.LION.keys), beta3=0.5)

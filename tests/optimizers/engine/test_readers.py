@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fusedopt._compat import STORAGE_METHOD
-from fusedopt._engine import Columns, Storage, Update, rules, update
+from fusedopt._engine import Columns, Scheme, Update, rules, update
 from fusedopt._engine.backend import admit, current_backend
 from fusedopt._loader.backends import find_backends
 from fusedopt._loader.loading import try_backend
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Of torch's, ab
 
 ROLES = ["param", "grad", "exp_avg", "step"]
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64]
-SETTINGS = rules.LION.settings(Storage(rules.LION.moments))
+SETTINGS = rules.LION.settings(Scheme(rules.LION.keys))
 NO_MEMORY = "has no memory; its storage has been freed or shrunk"
 LAZY = "is a conjugated or negated view"
 
@@ -50,7 +50,7 @@ def outcome(reader, tensors):
     """The refusals, or else the values after an update."""
     columns = [Columns(0, [0], {role: [tensor] for role, tensor in tensors.items()})]
     with mock.patch.object(update, "current_backend", return_value=reader):
-        step = Update(rules.LION, [0.25], [SETTINGS], columns=columns)
+        step = Update([0.25], [SETTINGS], columns=columns)
     if step.refusals:
         return [(key, fault) for _, key, fault in step.refusals]
     step.plan()

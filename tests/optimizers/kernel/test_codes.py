@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt._base.formats import codes
+from fusedopt._base.state.formats import codes
 from reference import assert_within_a_code
 from runs import SHAPES, clones, give_grads, make_params, snapshot
 
@@ -180,7 +180,8 @@ def test_runs_repeat_whatever_torchs_seed_and_threads(device, optimizer):
 def test_24_bit_weights_are_float32s_rounded_to_16_significant_bits(device, optimizer):
     narrow = make_params(SHAPES, device, torch.bfloat16)
     wide = clones(narrow, torch.float32)
-    pair = optimizer(narrow, 1e-3, master_weights=True, master_bits=24), optimizer(wide, 1e-3)
+    options = {"master_weights": True, "master_bits": 24, "stochastic_rounding": False}
+    pair = optimizer(narrow, 1e-3, **options), optimizer(wide, 1e-3)
     for _ in range(4):
         give_grads(narrow, wide)
         for each in pair:
@@ -199,8 +200,8 @@ def test_stochastic_rounding_keeps_what_24_bits_would_lose(device):
             optimizer.step()
         return (1.5 - optimizer.master_params()[0].double()).mean().item() / 1e-4
 
-    assert moved() == 0
-    assert moved(stochastic_rounding=True) == pytest.approx(1, abs=0.03)
+    assert moved(stochastic_rounding=False) == 0
+    assert moved() == pytest.approx(1, abs=0.03)
 
 
 @pytest.mark.parametrize(

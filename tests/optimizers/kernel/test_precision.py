@@ -67,7 +67,7 @@ def test_stores_round_to_nearest_even(device, dtype):
     grad = grad[grad.isfinite()]
     p = torch.zeros_like(grad, requires_grad=True)
     p.grad = grad
-    optimizer = fusedopt.Adam([p], betas=(0.0, 0.0), state_dtype=dtype)
+    optimizer = fusedopt.Adam([p], betas=(0.0, 0.0), state_dtype=dtype, stochastic_rounding=False)
     optimizer.step()
     assert torch.equal(optimizer.state[p]["exp_avg"], grad.to(dtype))
 
@@ -107,7 +107,7 @@ def drift(device, state_dtype, steps=50, **options):
 
 @pytest.mark.parametrize("state_dtype", ["float32", "int8"])
 def test_stochastic_rounding_is_unbiased_where_rounding_to_nearest_stalls(device, state_dtype):
-    assert (drift(device, state_dtype)[0] == 0).all()
+    assert (drift(device, state_dtype, stochastic_rounding=False)[0] == 0).all()
     first, second = drift(device, state_dtype, stochastic_rounding=True)
     # Each of 50 steps moves a weight with probability 1e-4 * 256, if they are independent.
     deviation = ((1 - 0.0256) / (50 * 0.0256)) ** 0.5

@@ -104,7 +104,7 @@ def test_mixed_dtypes_and_devices_with_absent_gradients(device, optimizer):
     assert [int(optimizer.state[p]["step"]) for p in params] == [4] * len(params)
 
 
-@pytest.mark.parametrize("count", [1e20, float("inf")])
+@pytest.mark.parametrize("count", [1e20, 3e38])
 def test_a_count_beyond_64_bits_leaves_no_bias_to_correct(device, count):
     params = make_params([100], device)
     give_grads(params)

@@ -1,4 +1,4 @@
-// Streams random plans through a window on the CPU, with a "kernel" that adds one to every byte.
+// Streams random plans through a dock on the CPU, with a "kernel" that adds one to every byte.
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -12,15 +12,15 @@ using namespace fusedopt;
 
 constexpr int64_t kTile = 4096;
 
-void add_one(void* array, int64_t first, int64_t end, const char* slot, size_t slot_bytes) {
+void add_one(void* array, int64_t first, int64_t end, const char* bay, size_t bay_bytes) {
   char* const bytes = static_cast<char*>(array);
-  CHECK(bytes + first >= slot && bytes + end <= slot + slot_bytes);
+  CHECK(bytes + first >= bay && bytes + end <= bay + bay_bytes);
   CHECK(reinterpret_cast<uintptr_t>(array) % 16 == 0);
   for (int64_t i = first; i < end; ++i) ++bytes[i];
 }
 
-void run(const Plan& plan, const Chunks& chunks, const Chunk& chunk, const Slots& slots) {
-  const char* const slot = slots.memory + chunk.slot * slots.bytes_each;
+void run(const Plan& plan, const Chunks& chunks, const Chunk& chunk, const Bays& bays) {
+  const char* const bay = bays.memory + chunk.bay * bays.bytes_each;
   const Batch& tiles = chunk.tiles;
   uint32_t r = tiles.first_row;
   for (uint32_t tile = tiles.first_tile; tile < tiles.first_tile + tiles.tile_count; ++tile) {
@@ -31,10 +31,10 @@ void run(const Plan& plan, const Chunks& chunks, const Chunk& chunk, const Slots
     const int64_t first = (tile - plan.first_tiles[r]) * kTile;
     const int64_t end = std::min(first + kTile, row.length), size = size_of(row.layout.moments);
     for (const int i : {0, 1})
-      add_one(row.moments[i], first * size, end * size, slot, slots.bytes_each);
-    if (row.extra) add_one(row.extra, first * 2, end * 2, slot, slots.bytes_each);
+      add_one(row.moments[i], first * size, end * size, bay, bays.bytes_each);
+    if (row.extra) add_one(row.extra, first * 2, end * 2, bay, bays.bytes_each);
     if (size == 1)
-      add_one(row.moments[2], first / 16, (end + 127) / 128 * 8, slot, slots.bytes_each);
+      add_one(row.moments[2], first / 16, (end + 127) / 128 * 8, bay, bays.bytes_each);
   }
 }
 
@@ -60,13 +60,13 @@ int main() {
     }
     const Plan plan(
         work, [](const Layout& layout) { return uint8_t(layout.is_coded()); }, kTile, 0);
-    std::vector<char> window(3 * 256 * (160 + random() % 400));
-    Slots slots{window.data(), 3, window.size() / 3};
-    const Chunks chunks(plan, kTile, slots);
+    std::vector<char> dock(3 * 256 * (160 + random() % 400));
+    Bays bays{dock.data(), 3, dock.size() / 3};
+    const Chunks chunks(plan, kTile, bays);
     for (const Chunk& chunk : chunks.chunks) {
       for (const Transfer& piece : chunk.transfers)
         std::memcpy(piece.device, piece.host, piece.bytes);
-      run(plan, chunks, chunk, slots);
+      run(plan, chunks, chunk, bays);
       for (const Transfer& piece : chunk.transfers)
         std::memcpy(piece.host, piece.device, piece.bytes);
     }

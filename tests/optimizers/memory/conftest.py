@@ -1,8 +1,8 @@
 import pytest
 
-from fusedopt._base.backward import driver
+from fusedopt._base.backward import applier
 
 
 @pytest.fixture(autouse=True)
 def _small_buckets(monkeypatch):
-    monkeypatch.setattr(driver, "BUCKET_BYTES", 40_000)
+    monkeypatch.setattr(applier, "BUCKET_BYTES", 40_000)

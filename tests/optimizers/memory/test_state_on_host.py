@@ -1,15 +1,18 @@
 import copy
 import os
 import subprocess
+import threading
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import fusedopt
 from fusedopt import _host
-from fusedopt._engine.host_state import _PinnedPages
+from fusedopt._engine import pinned
+from fusedopt._engine.pinned import _PinnedPages, pinned_zeros
 from optimizers.memory.models import LEAN, Model, made, train, twins
 from reference import OPTIMIZERS
 from runs import SHAPES, clones, give_grads, make_params, snapshot, step_together, through_a_file
@@ -36,7 +39,7 @@ def arrays_of(optimizer):
     return [value for value in values if torch.is_tensor(value) and value.dim() and value.numel()]
 
 
-def test_chunks_carry_every_element_once_within_their_slots(tmp_path):
+def test_chunks_carry_every_element_once_within_their_bays(tmp_path):
     csrc, program = Path(__file__).parents[3] / "csrc", tmp_path / "check"
     sources = [Path(__file__).with_name("check_chunks.cpp"), *(csrc / "core").glob("*.cpp")]
     compiler = os.environ.get("CXX", "c++")
@@ -58,7 +61,7 @@ def test_it_changes_nothing_for_parameters_on_the_cpu():
 def test_pages_stay_mapped_for_as_long_as_they_are_pinned(monkeypatch, can_unpin):
     def unpin():
         if not can_unpin:
-            raise RuntimeError("operation not permitted when stream is capturing")
+            raise RuntimeError("driver shutting down")
 
     monkeypatch.setattr(_PinnedPages, "_stuck", [])
     pages = _PinnedPages(-1, 4096)
@@ -81,7 +84,7 @@ def test_what_cannot_be_served_is_refused(options, message):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "dtype", "options"), RECIPES)
-def test_a_reused_window_gives_the_bits_of_state_on_the_gpu(kind, dtype, options):
+def test_a_reused_dock_gives_the_bits_of_state_on_the_gpu(kind, dtype, options):
     params = make_params([*SHAPES, 0, 700_001, 129, (300, 500)], "cuda", dtype)
     params[-1].data = params[-1].data.t()
     twins = clones(params)
@@ -151,3 +154,43 @@ def test_too_little_host_memory_changes_nothing(monkeypatch, in_backward):
     assert snapshot(optimizer) == before
     train(model, optimizer)
     assert snapshot(optimizer) != before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_another_thread", [False, True])
+def test_dropping_it_during_a_capture_leaves_that_capture_whole(monkeypatch, in_another_thread):
+    monkeypatch.setattr(_PinnedPages, "_stuck", [])
+    held = [fusedopt.AdamW(make_params(SHAPES, "cuda"), state_device="cpu")]
+    step_together(*held)
+    total, graph = torch.zeros((), device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total += 1
+        dropper = threading.Thread(target=held.clear)
+        if in_another_thread:
+            dropper.start()
+            dropper.join()
+        held.clear()
+        total += 1
+    graph.replay()
+    assert (float(total), _PinnedPages._stuck) == (2, [])
+
+
+@pytest.mark.gpu
+def test_pages_outlive_a_copy_that_is_still_reading_them():
+    (source,) = pinned_zeros([torch.empty(1 << 24, device="meta")], 0)
+    source.fill_(1)
+    torch.cuda._sleep(200_000_000)
+    copied = source.cuda(non_blocking=True)
+    del source
+    assert copied.min() == 1
+
+
+@pytest.mark.parametrize("release", ["6.6.87.2-microsoft-standard-WSL2", "6.8.0-generic"])
+def test_a_failure_to_pin_names_wsl_as_its_cause_there(monkeypatch, release):
+    backend = mock.Mock(**{"pin.side_effect": RuntimeError("CUDA error: out of memory")})
+    monkeypatch.setattr(pinned, "admit", lambda _: False)
+    monkeypatch.setattr(pinned, "current_backend", lambda: backend)
+    monkeypatch.setattr(pinned.platform, "release", lambda: release)
+    with pytest.raises(RuntimeError, match="could not pin") as caught:
+        pinned_zeros([torch.empty(9, device="meta")], 0)
+    assert ("WSL 2 caps pinned memory" in str(caught.value)) == ("WSL" in release)

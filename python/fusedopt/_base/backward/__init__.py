@@ -1,7 +1,7 @@
-"""The step inside the backward pass."""
+"""What happens to gradients during the backward pass. A collector hands them to a sink."""
 
-from .driver import InBackward
-from .hooks import Hooks
-from .obstacles import SCALER, check_options
+from .applier import Applier
+from .claims import Claim
+from .obstacles import OUTBID, check_options
 
-__all__ = ["SCALER", "Hooks", "InBackward", "check_options"]
+__all__ = ["OUTBID", "Applier", "Claim", "check_options"]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._engine import Entry, Group, Rule, rules
-from ..slots import StateError
+from ..state import StateError
 
 _WRAPPER = "__bnb_optimizer_quant_state__"  # Later releases keep all but the count under it.
 _BLOCKS = (256, 2048)  # Today's, and that of earlier releases.
@@ -16,16 +16,33 @@ def is_theirs(entry: Entry) -> bool:
     return "state1" in entry or _WRAPPER in entry
 
 
-def translated(entry: Entry, rule: Rule, group: Group) -> Entry:
+def translated_group(saved: Group, rule: Rule) -> Group:
+    """Its Adam decouples the decay, as its AdamW does."""
+    return {**saved, "decoupled_weight_decay": True} if rule.keys == rules.ADAM.keys else saved
+
+
+def translated(entry: Entry, rule: Rule, saved: Group) -> Entry:
     entry = {**entry, **entry.get(_WRAPPER, {})}
     numbers = [number for number in (1, 2) if f"state{number}" in entry]
-    if len(numbers) != len(rule.moments):
+    if len(numbers) != len(rule.keys):
         raise StateError(f"its state has the {len(numbers)} moments of another update rule")
+    if len(numbers) == 1 and (theirs := _rule_with_one_moment(saved)) not in (rule.name, None):
+        raise StateError(f"its state belongs to another update rule, bitsandbytes' {theirs}")
     moments = [_moment(entry, number) for number in numbers]
-    if rule.moments == rules.ADAM.moments and entry["state2"].dtype == torch.uint8:
-        beta1, beta2 = map(float, group["betas"])
+    if len(numbers) == 2 and entry["state2"].dtype == torch.uint8 and "betas" in saved:
+        beta1, beta2 = map(float, saved["betas"])
         moments[1] = _consistent(moments[0], moments[1], beta1, beta2)
-    return {"step": entry.get("step"), **dict(zip(rule.moments, moments))}
+    return {"step": entry.get("step"), **dict(zip(rule.keys, moments))}
+
+
+def _rule_with_one_moment(saved: Group) -> str | None:
+    """All of them keep it under one key, and have betas and eps, with 0 for those they lack."""
+    if "betas" not in saved:
+        return None
+    first, second = saved["betas"][:2]
+    if not first and not second:
+        return "Adagrad"
+    return "RMSprop" if saved.get("eps") else "Lion" if second else "SGD"
 
 
 def _moment(entry: Entry, number: int) -> Tensor:

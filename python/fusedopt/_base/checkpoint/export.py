@@ -2,80 +2,90 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._distributed import (
-    inner,
-    is_distributed,
-    is_dtensor,
-    is_saving_for_any_sharding,
-    placed_like,
-)
-from ..._engine import Entry, Group
-from ..formats import codes
-from ..formats.weights import BYTE_REMAINDER, REMAINDER
+from ..._engine import Entry, Group, State
 from ..options import dtype_name, make_plain
+from ..state import LAST_FLOAT32_COUNT
+from ..state.formats import codes
+from ..state.formats.weights import BYTE_REMAINDER
+from .forms import saved_form
 from .groups import FORMAT_KEY
 
-_NEW_SLOTS = {*codes.KEYS, BYTE_REMAINDER.key}
+_KEYS_OF_FORMAT_2 = {*codes.KEYS, BYTE_REMAINDER.key}
 
 
-def export(checkpoint: dict[str, Any]) -> None:
-    for group in checkpoint["param_groups"]:
-        _export_options(group, [checkpoint["state"].get(key, {}) for key in group["params"]])
-    _move_counts(checkpoint)
+def export(checkpoint: dict[str, Any], groups: Sequence[Group], for_any_sharding: bool) -> None:
     state = checkpoint["state"]
-    state.update({key: _portable(each) for key, each in state.items() if isinstance(each, dict)})
+    for group, saved in zip(groups, checkpoint["param_groups"]):
+        entries = []
+        for param, key in zip(group["params"], saved["params"]):
+            if isinstance(state.get(key), dict):
+                state[key] = saved_form(param, state[key], for_any_sharding)
+                entries.append(state[key])
+        _export_options(saved)
+        saved[FORMAT_KEY] = _format_of(group, entries)
+    _export_counts(checkpoint, for_any_sharding)
 
 
-def _export_options(group: Group, entries: list[Entry]) -> None:
+@contextlib.contextmanager
+def without_strays(
+    groups: Sequence[Group], state: State, warn: Callable[[str], None]
+) -> Iterator[None]:
+    """torch cannot save the state of a parameter that has been taken out of the groups."""
+    listed = {id(param) for group in groups for param in group["params"]}
+    strays = [key for key in state if isinstance(key, Tensor) and id(key) not in listed]
+    if any(state[param] for param in strays):
+        warn("the checkpoint leaves out the state of parameters that are no longer in any group")
+    set_aside = {param: state.pop(param) for param in strays}
+    try:
+        yield
+    finally:
+        state.update(set_aside)
+
+
+def _export_options(group: Group) -> None:
     make_plain(group)
     if group.get("state_dtype") is not None:
         group["state_dtype"] = dtype_name(group["state_dtype"])
+    if "master_weights" in group:
+        group["master_weights"] = bool(group["master_weights"])
+
+
+def _format_of(group: Group, entries: list[Entry]) -> int:
+    """The oldest whose readers can go on from it."""
+    rounds_fp16 = group.get("stochastic_rounding") and not group.get("master_weights")
+    if rounds_fp16 and any(param.dtype == torch.float16 for param in group["params"]):
+        return 3
+    if any(codes.HEADERS in entry and codes.LENGTH not in entry for entry in entries):
+        return 3
     is_new = group.get("state_dtype") or group.get("master_bits") == 24
-    group[FORMAT_KEY] = 2 if is_new or any(not _NEW_SLOTS.isdisjoint(e) for e in entries) else 1
+    return 2 if is_new or any(not _KEYS_OF_FORMAT_2.isdisjoint(e) for e in entries) else 1
 
 
-def _move_counts(checkpoint: dict[str, Any]) -> None:
-    """Moves counts to the CPU, where torch.optim wants them unless it is fused or capturable."""
+def _export_counts(checkpoint: dict[str, Any], are_wide: bool) -> None:
+    """As torch.optim has them: float32, and on the CPU unless it is fused or capturable.
+
+    They are float64 where float32 would lose some, or may have to take any count that was saved.
+    """
     state = checkpoint["state"]
-    by_device: dict[torch.device, list[int]] = defaultdict(list)
+    batches: dict[tuple[torch.device, bool], list[int]] = defaultdict(list)
     for group in checkpoint["param_groups"]:
-        if not (group.get("fused") or group.get("capturable")):
-            for key in group["params"]:
-                count = state.get(key, {}).get("step")
-                if isinstance(count, Tensor) and count.is_cuda:
-                    by_device[count.device].append(key)
-    for keys in by_device.values():
-        counts = torch.stack([state[key]["step"].reshape(()) for key in keys]).cpu()
+        stays = bool(group.get("fused") or group.get("capturable"))
+        for key in group["params"]:
+            count = state.get(key, {}).get("step")
+            if type(count) is Tensor and count.numel() == 1 and (count.is_cuda or are_wide):
+                batches[count.device, stays].append(key)
+    for (_, stays), keys in batches.items():
+        counts = torch.stack([state[key]["step"].reshape(()).double() for key in keys])
+        counts = counts if stays else counts.cpu()
+        if not are_wide and counts.max() < LAST_FLOAT32_COUNT:
+            counts = counts.float()
         for key, count in zip(keys, counts):
-            state[key] = {**state[key], "step": count.clone()}
-
-
-def _portable(entry: Entry) -> Entry:
-    """An entry that can be gathered, broadcast, reordered and resharded element by element."""
-    # Neither NCCL nor gloo carries int16.
-    widens = is_distributed() and isinstance(entry.get(REMAINDER.key), Tensor)
-    coded = entry.get(codes.CODES[0])
-    spreads = isinstance(coded, Tensor) and (
-        is_dtensor(coded) or not coded.is_contiguous() or is_saving_for_any_sharding()
-    )
-    if not (widens or spreads):
-        return entry
-    entry = dict(entry)
-    if coded is not None:  # Whoever trains with 8-bit moments has no room on the GPU for copies.
-        for key, value in entry.items():
-            if isinstance(value, Tensor) and key != "step":
-                entry[key] = placed_like(value, inner(value).cpu())
-    if widens:
-        entry[REMAINDER.key] = placed_like(
-            entry[REMAINDER.key], inner(entry[REMAINDER.key]).float()
-        )
-    if spreads:
-        entry[codes.HEADERS] = placed_like(entry[codes.CODES[0]], codes.spread_headers(entry))
-        entry[codes.LENGTH] = entry[codes.CODES[0]].numel()
-    return entry
+            state[key] = type(state[key])(state[key], step=count.clone())

@@ -1,94 +1,128 @@
-"""Decides which of a checkpoint's options replace the optimizer's."""
+"""Decides which of a checkpoint's options replace the optimizer's, and names what changes."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Iterator
 from copy import deepcopy
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from ..._engine import Group
-from ..numbers import Warn, check_numbers
-from ..options import check_options, dtype_name, plain
-from .structure import check_structure
+from ..._engine import Group, Rule, rules
+from ..options import OPTIONS, Carried, check_together, check_values, dtype_name, plain
+from . import bitsandbytes
 
 FORMAT_KEY = "fusedopt_format"
-NEWEST_FORMAT = 2
+NEWEST_FORMAT = 3
 
-# How this process runs the step, which is no business of the process that saved the checkpoint.
-_EXECUTION_FLAGS = (
-    "foreach",
-    "fused",
-    "capturable",
-    "differentiable",
-    "amp_scaling",
-    "step_in_backward",
-    "state_device",
-)
-_SAFEGUARDS = ("max_grad_norm", "master_weights", "stochastic_rounding")
+
+class Loader(Protocol):
+    """What the merge needs of the optimizer."""
+
+    defaults: Group
+    param_groups: list[Group]
+
+    @property
+    def _own_options(self) -> Container[str]: ...
+    @property
+    def _fixed_options(self) -> Container[str]: ...
+    def _rule_of(self, group: Group) -> Rule: ...
 
 
 def merged_groups(
-    groups: Sequence[Group], checkpoint: dict[str, Any], fixed: Sequence[str]
+    optimizer: Loader, checkpoint: dict[str, Any], warn: Callable[[str], None]
 ) -> list[Group]:
     """The checkpoint's options over the optimizer's own, with the optimizer's parameters."""
-    check_structure(checkpoint)
-    saved_groups = checkpoint["param_groups"]
+    groups, saved_groups = optimizer.param_groups, checkpoint["param_groups"]
     ours, theirs = ([len(g["params"]) for g in each] for each in (groups, saved_groups))
     if ours != theirs:
         raise ValueError(
             f"the checkpoint's groups have {theirs} parameters, but the optimizer's have {ours}"
         )
-    merged = [_merged(group, saved, fixed) for group, saved in zip(groups, saved_groups)]
-    for group, new in zip(groups, merged):
-        _warn_if_switched_off(group, new)
+    merged = []
+    for number, (group, saved) in enumerate(zip(groups, saved_groups)):
+        _check_format(saved)
+        rule = optimizer._rule_of(group)
+        if any(bitsandbytes.is_theirs(checkpoint["state"].get(k, {})) for k in saved["params"]):
+            saved, saved_rule = bitsandbytes.translated_group(saved, rule), rule
+        else:
+            saved_rule = rules.marked_by(saved)
+        is_relative = saved_rule is not rule and saved_rule.keys == rule.keys
+        try:
+            new = {**group, **_taken(optimizer, group, saved, is_relative)}
+            check_together(check_values(new, warn))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"in group {number} of the checkpoint, {error}") from None
+        if is_relative:
+            warn(f"the checkpoint is {saved_rule.name}'s, and goes on by the rule of {rule.name}")
+        for difference in _differences(group, saved, new):
+            warn(difference)
+        merged.append(new)
     return merged
 
 
-def check_groups(groups: Sequence[Group], warn: Warn) -> None:
-    for number, group in enumerate(groups):
-        try:
-            check_options(group)
-            check_numbers(group, warn)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"in group {number} of the checkpoint, {error}") from None
-
-
-def _merged(group: Group, saved: Group, fixed: Sequence[str]) -> Group:
+def _check_format(saved: Group) -> None:
     if saved.get(FORMAT_KEY, 0) not in range(NEWEST_FORMAT + 1):
         raise ValueError(
             f"the checkpoint has format {saved[FORMAT_KEY]!r}, and this fusedopt reads up to "
             f"{NEWEST_FORMAT}; upgrade fusedopt"
         )
-    kept = ("params", FORMAT_KEY, *_EXECUTION_FLAGS, *fixed)
-    options = {key: deepcopy(plain(value)) for key, value in saved.items() if key not in kept}
-    for key in options.keys() & group.keys() & {"lr", "betas"}:
-        options[key] = _placed_like(group[key], options[key])
-    if group.get("state_dtype") is not None:
-        options.pop("state_dtype", None)  # It was asked for, so the state is converted.
-    elif name := dtype_name(options.get("state_dtype")):
-        options["state_dtype"] = getattr(torch, name)
-    if "master_bits" in group:
-        options.pop("master_bits", None)
-    return {**group, **options}
 
 
-def _warn_if_switched_off(old: Group, new: Group) -> None:
-    if lost := [key for key in _SAFEGUARDS if old.get(key) and not new[key]]:
-        warnings.warn(
-            f"the checkpoint switches off {' and '.join(lost)}, which this optimizer was made "
-            "with. To have that back, set it in optimizer.param_groups after loading.",
-            stacklevel=4,
+def _taken(optimizer: Loader, group: Group, saved: Group, is_of_another_rule: bool) -> Group:
+    def is_taken(key: str) -> bool:
+        option = OPTIONS.get(key)
+        if key in optimizer._fixed_options or key in ("params", FORMAT_KEY):
+            return False
+        if key == "param_names":
+            return key not in group
+        if option is None:
+            return key not in optimizer._own_options  # Apex's count is settled with the state.
+        if option.carried is Carried.UNLESS_GIVEN:
+            # A saved False says only that nobody had asked for it.
+            return bool(saved[key]) and group.get(key, optimizer.defaults.get(key)) is None
+        if key == "max_grad_norm" and is_of_another_rule:
+            return False  # LAMB clips unasked, and the others do not.
+        is_read = option.is_shared or key in optimizer._own_options
+        return is_read and option.carried is Carried.ALWAYS
+
+    taken = {key: deepcopy(plain(saved[key])) for key in filter(is_taken, saved)}
+    for key in taken.keys() & group.keys() & {"lr", "betas"}:
+        taken[key] = _in_form_of(group[key], taken[key])
+    if "state_dtype" in taken:
+        taken["state_dtype"] = getattr(torch, str(dtype_name(taken["state_dtype"])))
+    return taken
+
+
+def _differences(old: Group, saved: Group, new: Group) -> Iterator[str]:
+    """How the run will differ from the one that was saved, or the one that was asked for."""
+    if old.get("max_grad_norm") and not new["max_grad_norm"]:
+        yield (
+            "the checkpoint switches off max_grad_norm, which this optimizer was made with. To "
+            "have that back, set it in optimizer.param_groups after loading."
+        )
+    for key in saved.keys() & OPTIONS.keys():
+        option = OPTIONS[key]
+        goes_on_as = new.get(key, option.default)
+        if not option.is_shared and option.default is not None and saved[key] != goes_on_as:
+            yield f"the checkpoint has {key}={saved[key]}, which this optimizer lacks"
+    # Apex and DeepSpeed decouple the decay by default, and their checkpoints do not record it.
+    was_decoupled = saved.get("decoupled_weight_decay", "bias_correction" in saved or None)
+    is_decoupled = new.get("decoupled_weight_decay", "always_adapt" in new or None)
+    is_known = was_decoupled is not None and is_decoupled is not None
+    if is_known and new["weight_decay"] and bool(was_decoupled) != bool(is_decoupled):
+        kinds = ["added to the gradient, as in Adam", "decoupled, as in AdamW"]
+        yield (
+            f"the checkpoint's weight decay is taken to be {kinds[bool(was_decoupled)]}, but this "
+            f"optimizer's is {kinds[bool(is_decoupled)]}"
         )
 
 
-def _placed_like(live: Any, saved: Any) -> Any:
+def _in_form_of(live: Any, saved: Any) -> Any:
     """An option that the user made a tensor stays one, on its device, as a graph needs it to."""
     if isinstance(live, (tuple, list)) and isinstance(saved, (tuple, list)):
-        return tuple(map(_placed_like, live, saved)) if len(live) == len(saved) else saved
+        return tuple(map(_in_form_of, live, saved)) if len(live) == len(saved) else saved
     if isinstance(live, Tensor) and isinstance(saved, (int, float, Tensor)):
         dtype = saved.dtype if isinstance(saved, Tensor) else live.dtype
         return torch.as_tensor(saved, dtype=dtype, device=live.device)

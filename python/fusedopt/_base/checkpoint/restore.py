@@ -7,82 +7,131 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ... import _callers
 from ..._distributed import inner
-from ..._engine import Entry, Group, Rule, State, Storage, name_of, rules
-from ..conform import conformed, count_from
-from ..formats import codes
-from ..host_room import check_host_room
-from ..slots import StateError
+from ..._engine import Entry, Group, Rule, Settings, State, name_of, rules
+from ..state import Member, StateError, check_host_room, conformed, members_of
+from ..state.formats import weights
 from . import bitsandbytes
+from .counts import with_own_counts
 from .groups import FORMAT_KEY
 from .structure import MOMENTS
+from .templates import Templates, check_nothing_was_passed_over
+
+# torch's Adamax and NAdam keep these beside moments that have the names of ours.
+_KEYS_OF_OTHER_RULES = ("exp_inf", "mu_product")
 
 
-def restored_state(
-    rule: Rule,
-    groups: Sequence[Group],
-    checkpoint: dict[str, Any],
-    storage_of: Callable[[Group], Storage],
-    missing_count: int | None,
-) -> State:
-    """A copy, on the parameters' devices. Groups that keep the count themselves are given it."""
-    unclaimed = dict(checkpoint["state"])
-    check_host_room(
-        (param, storage)
-        for group, saved, storage in zip(
-            groups, checkpoint["param_groups"], map(storage_of, groups)
-        )
-        for param, key in zip(group["params"], saved["params"])
-        if key in unclaimed
-    )
-    state: dict[Any, Entry] = defaultdict(dict)
-    index = 0
-    for group, saved in zip(groups, checkpoint["param_groups"]):
-        storage = storage_of(group)
-        originals = [unclaimed.pop(key, {}) for key in saved["params"]]
-        entries = _with_own_counts(saved, originals, missing_count)
-        if not storage.count_key:
-            counts = [entry.pop("step") for entry in entries if "step" in entry]
-            group["step"] = max(map(_whole_count, counts or [saved.get("step", 0)]))
-        elif any(entry and "step" not in entry for entry in originals):
-            group.pop("step", None)  # It has moved into the entries.
-        for param, entry in zip(group["params"], entries):
+class Restored:
+    """The state of a checkpoint, on the parameters' devices. Nothing changes until `commit`.
+
+    It shares the tensors that are the optimizer's own already, and copies all others.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        settings: Sequence[Settings],
+        checkpoint: dict[str, Any],
+        live: State,
+        templates: Templates,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._live, self._templates, self._warn = live, templates, warn
+        self._has_only_our_keys = _callers.is_distributed_checkpoint()
+        self._refills: list[tuple[Tensor, Tensor]] = []
+        saved_groups, unclaimed = checkpoint["param_groups"], dict(checkpoint["state"])
+        entries: list[Entry] = []
+        for group, saved, each in zip(groups, saved_groups, settings):
+            originals = [unclaimed.pop(key, {}) for key in saved["params"]]
+            entries += with_own_counts(group, saved, originals, each)
+        members = [(m, entry) for m, entry in zip(members_of(groups, settings), entries) if entry]
+        check_host_room((m.param, m.scheme) for m, e in members if not templates.has_lent(e))
+        self._state: dict[Any, Entry] = defaultdict(dict)
+        for member, entry in members:
+            group, saved = groups[member.group], saved_groups[member.group]
             try:
-                if bitsandbytes.is_theirs(entry):
-                    entry = bitsandbytes.translated(entry, rule, group)
-                if entry:
-                    state[param] = _restored(rule, param, entry, storage, FORMAT_KEY not in saved)
+                entry = self._checked(member, entry, settings[member.group].rule, saved)
+                if group.get("master_weights") is False:
+                    entry = {key: entry[key] for key in entry if key not in weights.KEYS}
+                self._state[member.param] = self._restored(member, entry)
             except StateError as error:
                 raise ValueError(
-                    f"the checkpoint does not fit {name_of(groups, index)}: {error}"
+                    f"the checkpoint does not fit {name_of(groups, member.number)}: {error}"
                 ) from None
-            index += 1
-    state.update(unclaimed)  # As in torch, state that belongs to no parameter is kept.
-    return state
+        self._state.update(unclaimed)  # As in torch, state that belongs to no parameter is kept.
+
+    @torch.no_grad()
+    def commit(self) -> State:
+        for ours, values in self._refills:
+            ours.copy_(values)
+        return self._state
+
+    def _checked(self, member: Member, entry: Entry, rule: Rule, saved: Group) -> Entry:
+        if bitsandbytes.is_theirs(entry):
+            entry = bitsandbytes.translated(entry, rule, saved)
+        if FORMAT_KEY in saved and _is_users_alone(entry):
+            return entry
+        _check_rule(rule, entry, is_foreign=FORMAT_KEY not in saved)
+        was_filled = self._templates.was_filled(entry)
+        if was_filled or self._has_only_our_keys:
+            check_nothing_was_passed_over(member.param, entry, saved, member.scheme)
+        if was_filled:
+            return self._templates.as_filled(entry, saved, member.scheme, self._warn)
+        return entry
+
+    def _restored(self, member: Member, entry: Entry) -> Entry:
+        param, live = member.param, self._live.get(member.param, {})
+        # The tensors of such an entry stand for the optimizer's own, even where they are copies.
+        is_lent = self._templates.has_lent(entry)
+        refills = {}
+
+        def reuse(key: str, found: Tensor) -> Tensor | None:
+            ours = inner(live[key]) if isinstance(live.get(key), Tensor) else None
+            if ours is None or ours.shape != found.shape:
+                return None
+            if _whereabouts(ours) == _whereabouts(found):
+                return ours
+            if is_lent and key != "step":
+                refills[key] = ours, found
+                return ours
+            return None
+
+        is_made = not _is_users_alone(entry)
+        result = conformed(param, entry, member.scheme, reuse) if is_made else dict(entry)
+        self._refills += [pair for key, pair in refills.items() if inner(result[key]) is pair[0]]
+        for key, value in result.items():
+            if value is entry.get(key) and value is not live.get(key):
+                result[key] = _following(param, value)
+        return result
 
 
-def _restored(rule: Rule, param: Tensor, entry: Entry, storage: Storage, foreign: bool) -> Entry:
-    own = {*rule.moments, *(codes.KEYS if rule.moments == rules.ADAM.moments else ())}
-    if not foreign and entry.keys().isdisjoint({"step", *MOMENTS}):
-        result = dict(entry)  # A user's own keys, for a parameter that has had no update yet.
-    elif own.isdisjoint(entry):
-        raise StateError(f"its state has {', '.join(map(str, entry))} but no {rule.moments[0]}")
-    elif others := [key for key in _further_moments(rule) if key in entry]:
-        raise StateError(f"its state has {others[0]}, which belongs to another update rule")
-    else:
-        result = conformed(param, entry, storage, copy=True, foreign=foreign)
-    for key, value in result.items():
-        if value is entry.get(key):
-            result[key] = _following(param, value)
-    return result
+def _is_users_alone(entry: Entry) -> bool:
+    """Whether it has only a user's own keys, for a parameter that has had no update yet."""
+    return entry.keys().isdisjoint({"step", *MOMENTS})
 
 
-def _further_moments(rule: Rule) -> set[str]:
-    """What tells its state from that of a rule with the same moments and more, as Adam to Lion."""
-    own = set(rule.moments)
-    return {key for other in rules.ALL if own < set(other.moments) for key in other.moments} - own
+def _check_rule(rule: Rule, entry: Entry, is_foreign: bool) -> None:
+    if rule.keys and entry.keys().isdisjoint(rule.keys + rule.code_keys):
+        raise StateError(f"its state has {', '.join(map(str, entry))} but no {rule.keys[0]}")
+    # What tells its state from that of a rule with the same moments and more, as Adam to Lion.
+    own = {moment.key for moment in rule.moments}
+    richer = (other for other in rules.ALL if set(rule.keys) < set(other.keys))
+    for key in (*(key for other in richer for key in other.keys), *_KEYS_OF_OTHER_RULES):
+        if key in entry and key not in own:
+            raise StateError(f"its state has {key}, which belongs to another update rule")
+    for key in (moment.key for moment in rule.moments if moment.is_of_squares and is_foreign):
+        squares = inner(entry.get(key))
+        is_real = isinstance(squares, Tensor) and squares.is_floating_point()
+        if is_real and not (squares.is_meta or squares.is_sparse) and (squares < 0).any():
+            raise StateError(f"its {key} has values below zero, so it is another update rule's")
+
+
+def _whereabouts(tensor: Tensor) -> object:
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.stride(), tensor.is_neg()
 
 
 def _following(param: Tensor, value: Any) -> Any:
@@ -94,29 +143,3 @@ def _following(param: Tensor, value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_following(param, item) for item in value)
     return deepcopy(value)
-
-
-def _whole_count(count: Any) -> int:
-    try:
-        return int(count_from(count))
-    except StateError as error:
-        raise ValueError(f"the checkpoint has a damaged group: {error}") from None
-
-
-def _with_own_counts(saved_group: Group, entries: list[Entry], missing: int | None) -> list[Entry]:
-    """Copies of the entries, each with the count that the saving optimizer used for it.
-
-    Apex keeps one count in the group. DeepSpeed's FusedAdam keeps an int with each parameter, but
-    advances only the last one's.
-    """
-    ints = [entry["step"] for entry in entries if isinstance(entry.get("step"), int)]
-    shared = saved_group.get("step")
-    copies = [dict(entry) for entry in entries]
-    for entry in copies:
-        count = entry.get("step", 0)
-        has_moments = not MOMENTS.isdisjoint(entry) or bitsandbytes.is_theirs(entry)
-        if has_moments and isinstance(count, int) and count == 0:
-            count = (shared is not None and _whole_count(shared)) or max(ints, default=missing)
-            if count is not None:
-                entry["step"] = count
-    return copies

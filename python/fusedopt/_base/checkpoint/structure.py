@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._engine import rules
-from ..formats import codes
+from ..state.formats import codes
 
-MOMENTS = {*codes.CODES, *(key for rule in rules.ALL for key in rule.moments)}
+MOMENTS = {*codes.CODES, *(key for rule in rules.ALL for key in rule.keys)}
 
 
 def check_structure(checkpoint: dict[str, Any]) -> None:

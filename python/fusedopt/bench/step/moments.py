@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.formats import codes
+from ..._base.state.formats import codes
 
 Entry = dict[str, Any]
 Reader = Callable[[Entry], Sequence[Tensor]]

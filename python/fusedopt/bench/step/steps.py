@@ -53,6 +53,8 @@ def _layout(name: str, moved: float, held: float, dtype: torch.dtype, **storage:
 
 _BF16 = torch.bfloat16
 _MASTER: dict[str, Any] = {"master_weights": True}
+_MASTER24: dict[str, Any] = {**_MASTER, "master_bits": 24}
+_NEAREST: dict[str, Any] = {"stochastic_rounding": False}
 _STOCHASTIC: dict[str, Any] = {"stochastic_rounding": True}
 _M16: dict[str, Any] = {"state_dtype": "bfloat16"}
 _INT8: dict[str, Any] = {"state_dtype": "int8"}
@@ -70,13 +72,16 @@ STEPS = {
         Step("lion", 20, 12, rule="Lion"),
         Step("adagrad", 20, 12, rule="Adagrad"),
         Step("adamw-int8-stochastic", 10.06, 6.06, _BF16, storage=_INT8 | _STOCHASTIC),
-        Step(
-            "adamw-int8-master24", 12.06, 7.06, _BF16, storage=_INT8 | _MASTER | {"master_bits": 24}
-        ),
+        Step("adamw-int8-master24", 12.06, 7.06, _BF16, storage=_INT8 | _MASTER24),
         Step("adamw-int8-master", 14.06, 8.06, _BF16, storage=_INT8 | _MASTER),
         Step("adamw-master-m16-stochastic", 18, 10, _BF16, storage=_MASTER | _M16 | _STOCHASTIC),
         _layout("adamw-master-m16", 18, 10, _BF16, **_MASTER, **_M16),
         _layout("adamw-bf16-stochastic", 14, 8, _BF16, **_STOCHASTIC),
+        _layout("adamw-bf16-nearest", 14, 8, _BF16, **_NEAREST),
+        _layout(
+            "adamw-int8-master24-nearest", 12.06, 7.06, _BF16, **_INT8, **_MASTER24, **_NEAREST
+        ),
+        Step("lion-bf16", 10, 6, _BF16, rule="Lion", by_default=False),
         _layout("adamw-bf16-m32", 22, 12, _BF16, state_dtype="float32"),
         _layout("adamw-fp16", 22, 12, torch.float16),
         _layout("adamw-m16", 20, 12, torch.float32, **_M16),

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..._engine import Scalar, Settings, Storage, rules
+from ..._engine import Scalar, Scheme, Settings, rules
 from .._kernels import update
 from .._recognition import version_key
 from .base import Op, check_copy, host_decay, write_copy
 
-_STORAGE = Storage(("exp_avg_sq",), count_key=None)
+_SCHEME = Scheme(("exp_avg_sq",), count_key=None)
 
 
 class CpuAdagradOp(Op):
@@ -51,7 +51,7 @@ class CpuAdagradOp(Op):
 
     def settings(self, eps: float, decay: float) -> Settings:
         return rules.ADAGRAD.settings(
-            _STORAGE,
+            _SCHEME,
             eps=float(eps),
             weight_decay=host_decay(decay),
             decay_in_sum_only=float(self.decay_in_sum_only),

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._engine import Scalar, Settings, Storage, rules
+from ..._engine import Scalar, Scheme, Settings, rules
 from .._kernels import update
 from .base import Op, check_copy, host_decay, write_copy
 from .rollback import roll_back
 
-STORAGE = Storage(rules.ADAM.moments, count_key=None)  # DeepSpeed counts steps itself, in Python.
+SCHEME = Scheme(rules.ADAM.keys, count_key=None)  # DeepSpeed counts steps itself, in Python.
 
 
 def adam_settings(
@@ -20,7 +20,7 @@ def adam_settings(
 ) -> Settings:
     beta1, beta2 = betas
     return rules.ADAM.settings(
-        STORAGE,
+        SCHEME,
         count=float(step),
         beta1=float(beta1),
         beta2=float(beta2),

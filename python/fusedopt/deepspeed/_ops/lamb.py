@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._engine import Scalar, Settings, rules
 from .._kernels import update
-from .adam import STORAGE, columns_for
+from .adam import SCHEME, columns_for
 from .base import Op
 
 
@@ -24,7 +24,7 @@ def lamb_settings(
 ) -> Settings:
     beta1, beta2 = betas
     return rules.LAMB.settings(
-        STORAGE,
+        SCHEME,
         count=float(step),
         beta1=float(beta1),
         beta2=float(beta2),

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..._engine import Scalar, Settings, Storage, rules
+from ..._engine import Scalar, Scheme, Settings, rules
 from .._kernels import update
 from .base import Op, check_copy, host_decay, write_copy
 
-_STORAGE = Storage(("exp_avg",), count_key=None)
+_SCHEME = Scheme(("exp_avg",), count_key=None)
 
 
 def _settings(betas: Sequence[float], decay: float, sign_of_zero: float) -> Settings:
     beta1, beta2 = map(float, betas)
     return rules.LION.settings(
-        _STORAGE, beta1=beta1, beta2=beta2, weight_decay=decay, sign_of_zero=sign_of_zero
+        _SCHEME, beta1=beta1, beta2=beta2, weight_decay=decay, sign_of_zero=sign_of_zero
     )
 
 

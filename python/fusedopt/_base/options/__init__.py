@@ -1,0 +1,22 @@
+"""What a group's options may be. table.py lists them all."""
+
+from .cache import SettingsCache
+from .choices import check_choice, check_together
+from .numbers import Warn
+from .table import OPTIONS, Carried, check_values, checked, options_among
+from .values import dtype_name, make_plain, plain
+
+__all__ = [
+    "OPTIONS",
+    "Carried",
+    "SettingsCache",
+    "Warn",
+    "check_choice",
+    "check_together",
+    "check_values",
+    "checked",
+    "dtype_name",
+    "make_plain",
+    "options_among",
+    "plain",
+]

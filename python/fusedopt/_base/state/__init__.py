@@ -1,0 +1,27 @@
+"""A parameter's state: which arrays it has, how they are made, and how they change format."""
+
+from .arrays import StateError, check_can_be_coded, scheme_for
+from .conform import LAST_FLOAT32_COUNT, conformed, count_from
+from .extent import NO_MEMORY, lacks_memory, span_of
+from .host_room import check_host_room, host_bytes
+from .masters import master_value
+from .mend import Member, install, members_of, mended
+
+__all__ = [
+    "LAST_FLOAT32_COUNT",
+    "NO_MEMORY",
+    "Member",
+    "StateError",
+    "check_can_be_coded",
+    "check_host_room",
+    "conformed",
+    "count_from",
+    "host_bytes",
+    "install",
+    "lacks_memory",
+    "master_value",
+    "members_of",
+    "mended",
+    "scheme_for",
+    "span_of",
+]

@@ -1,0 +1,26 @@
+"""Where a dense tensor's elements lie."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._compat import STORAGE_METHOD
+
+NO_MEMORY = "has no memory; its storage has been freed or shrunk"
+
+
+def span_of(tensor: Tensor) -> int:
+    """The bytes from its first element to just past its last."""
+    if tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.element_size()
+
+
+def lacks_memory(tensor: Tensor) -> bool:
+    """FSDP frees storage under its tensors, and torch's own operations then read past its end."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.numel() == 0:
+        return False
+    end = int(tensor.storage_offset()) * tensor.element_size() + span_of(tensor)
+    return bool(end > getattr(tensor, STORAGE_METHOD)().nbytes())

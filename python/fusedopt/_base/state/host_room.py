@@ -1,0 +1,47 @@
+"""Refuses state that the host has no room for. Linux would grant it, and then kill the process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ... import _host
+from ..._distributed import inner
+from ..._engine import Entry, Scheme
+from .arrays import arrays_of
+
+
+def host_bytes(members: Iterable[tuple[Tensor, Scheme]]) -> int:
+    """Of the state that these parameters keep in pinned memory."""
+    total = 0
+    for param, scheme in members:
+        if scheme.on_host:
+            dense = inner(param)
+            for array in arrays_of(dense, scheme):
+                elements = math.prod(dense.shape if array.shape is None else array.shape)
+                total += (
+                    array.is_pinned
+                    * elements
+                    * dense.new_empty(0, dtype=array.dtype).element_size()
+                )
+    return total
+
+
+def is_pinned(entry: Entry) -> bool:
+    """Whether it has its room on the host already."""
+    if not torch.cuda.is_initialized():
+        return False
+    return any(isinstance(v, Tensor) and v.dim() and inner(v).is_pinned() for v in entry.values())
+
+
+def check_host_room(members: Iterable[tuple[Tensor, Scheme]]) -> None:
+    needed = host_bytes(members)
+    if needed and needed > (available := _host.available_bytes()):
+        raise RuntimeError(
+            f'state_device="cpu" needs {needed / 1e9:.3g} GB of host memory, and '
+            f"{available / 1e9:.3g} GB are available. Free some, or shrink the state with "
+            'state_dtype="int8" and master_bits=24. Nothing was changed.'
+        )

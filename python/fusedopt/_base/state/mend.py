@@ -1,0 +1,69 @@
+"""Makes state that is missing or does not fit on the side, and later puts it in."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..._engine import Entry, Group, Scheme, Settings, State, refused
+from .arrays import StateError
+from .conform import conformed
+from .host_room import check_host_room, is_pinned
+from .masters import carry_low_bits, left_over
+
+
+class Member(NamedTuple):
+    """One of an optimizer's parameters."""
+
+    number: int  # Counted on through all the groups.
+    param: Tensor
+    scheme: Scheme
+    group: int
+
+
+def members_of(
+    groups: Sequence[Group], settings: Sequence[Settings], numbers: Iterable[int] | None = None
+) -> list[Member]:
+    """Those with these numbers, or all."""
+    starts = list(accumulate((len(group["params"]) for group in groups), initial=0))
+    members = []
+    for number in range(starts[-1]) if numbers is None else numbers:
+        group = bisect_right(starts, number) - 1
+        param = groups[group]["params"][number - starts[group]]
+        members.append(Member(number, param, settings[group].scheme, group))
+    return members
+
+
+def mended(
+    members: Sequence[Member], groups: Sequence[Group], state: State
+) -> list[tuple[Member, Entry]]:
+    """Changes nothing."""
+    check_host_room((m.param, m.scheme) for m in members if not is_pinned(state.get(m.param, {})))
+    result = []
+    for member in members:
+        number, param, scheme, _ = member
+        try:
+            entry = conformed(param, state.get(param, {}), scheme)
+        except StateError as error:
+            raise refused(groups, number, error) from None
+        if earlier := left_over(param, entry, scheme):
+            del entry[earlier.key]
+        result.append((member, entry))
+    return result
+
+
+def install(entries: Iterable[tuple[Member, Entry]], state: State) -> None:
+    """Users hold on to entries, so those stay the same objects, and whole at every moment."""
+    for (_, param, scheme, _), new in entries:
+        entry = state.get(param)
+        if entry is None or not (entry or type(entry) is type(new)):
+            state[param] = new
+            continue
+        carry_low_bits(param, entry, new, scheme)
+        entry.update(new)
+        for key in entry.keys() - new.keys():
+            del entry[key]

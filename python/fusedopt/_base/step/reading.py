@@ -1,0 +1,116 @@
+"""Has the engine read an optimizer's tensors, and answers what it refuses.
+
+The engine accepts a parameter only if it is exactly as the kernels need it. State that is missing,
+or on another device or in another format, is made here on the side. It joins the optimizer only
+once the whole update is certain to run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..._distributed import Shards, Unwrapped
+from ..._engine import (
+    Columns,
+    Entry,
+    Group,
+    Outcome,
+    Refusal,
+    Scalar,
+    Settings,
+    State,
+    Update,
+    cause_of,
+    refused,
+)
+from ..state import NO_MEMORY, Member, lacks_memory, members_of, mended
+from .sparse import TouchedRows, is_sparse
+
+
+class Reading:
+    """An update that nothing refuses, and the entries that the state has to take before it runs."""
+
+    new_state: Sequence[tuple[Member, Entry]] = ()
+    _sparse: Sequence[TouchedRows] = ()
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        rates: list[Scalar],
+        settings: list[Settings],
+        params: list[list[Any]],
+        state: State,
+        unwrapped: Unwrapped | None,
+        capturing: bool,
+    ) -> None:
+        self.settings, self._rates, self._unwrapped = settings, rates, unwrapped
+        self._params = unwrapped.plain if unwrapped else params
+        self.update = self._read(state)
+        if self.update.refusals:
+            self._mend(groups, state, capturing)
+
+    def run(
+        self, found_inf: Scalar | None, ranks: Shards | None, then: Iterable[partial[Any]]
+    ) -> Outcome:
+        self.update.mark_written()
+        if self._unwrapped:
+            self._unwrapped.mark_written()
+        for rows in self._sparse:
+            then = *then, *rows.write_back
+        return self.update.run(found_inf, ranks, then)
+
+    def _read(self, state: State, more: Sequence[Columns] = ()) -> Update:
+        if self._unwrapped:
+            more = [*self._unwrapped.columns(self.settings, state), *more]
+        return Update(self._rates, self.settings, self._params, state, more)
+
+    def _mend(self, groups: Sequence[Group], state: State, capturing: bool) -> None:
+        refusals = sorted(self.update.refusals)
+        members = members_of(groups, self.settings, [number for number, _, _ in refusals])
+        for member, refusal in zip(members, refusals):
+            if capturing or not is_sparse(member, groups, self.settings):
+                _prepare(member, refusal, groups, capturing)
+        self.new_state = mended(members, groups, state)
+        self._sparse = [
+            TouchedRows(member, entry)
+            for member, entry in self.new_state
+            if is_sparse(member, groups, self.settings)
+        ]
+        entries = {member.param: entry for member, entry in self.new_state}
+        self.update = self._read({**state, **entries}, list(map(self._set_aside, self._sparse)))
+        for number, key, fault in self.update.refusals:
+            raise refused(groups, number, cause_of(key, fault))
+        self.update.add_idle(self._params, state)
+
+    def _set_aside(self, rows: TouchedRows) -> Columns:
+        """In a group of their own, since they are on the device even if their state is not."""
+        number, param, scheme, group = rows.member
+        self._params = [*self._params]
+        self._params[group] = [None if each is param else each for each in self._params[group]]
+        self._rates.append(self._rates[group])
+        self.settings.append(self.settings[group]._replace(scheme=scheme._replace(on_host=False)))
+        return Columns(len(self.settings) - 1, [number], rows.columns)
+
+
+def _prepare(member: Member, refusal: Refusal, groups: Sequence[Group], capturing: bool) -> None:
+    """Resolves a lazy gradient, and raises for anything that new state would not cure."""
+    param, (number, key, fault) = member.param, refusal
+    if key == "grad" and (grad := param.grad) is not None:
+        # Autograd can leave a gradient whose values are not what its memory holds.
+        if grad._is_zerotensor():
+            param.grad = torch.zeros_like(param)
+            return
+        if grad.is_conj() or grad.is_neg():
+            if lacks_memory(grad):
+                raise refused(groups, number, cause_of(key, NO_MEMORY))
+            param.grad = grad.clone()
+            return
+    if key in ("param", "grad"):
+        raise refused(groups, number, cause_of(key, fault))
+    if capturing:
+        cause = f"{cause_of(key, fault)}, and a CUDA graph would make it anew on every replay"
+        raise refused(groups, number, f"{cause}; take one step before the capture")
