@@ -144,10 +144,9 @@ def test_one_of_two_pair_wheels_can_be_removed(site):
         lambda text: text[:20],
         lambda text: "[]",
         lambda text: text.replace('"format": 1', '"format": 2'),
-        lambda text: text.replace('"12.9"', '"new"'),
-        lambda text: text.replace('"2.11.0"', "null"),
-        lambda text: text.replace('"sm_80"', "80"),
-        lambda text: text.replace(f'"{LINKED}"', "[]"),
+        lambda text: text.replace('"cuda"', '"cudb"'),
+        lambda text: text.replace('["sm_80", "sm_90"]', "null"),
+        lambda text: "\0" * len(text),
         lambda text: "[" * 100_000,
     ],
 )
@@ -165,9 +164,9 @@ def test_damaged_metadata_costs_one_backend(site, damage):
     [
         lambda text: "",
         lambda text: "[]",
-        lambda text: text.replace('"2.17"', '"old"'),
+        lambda text: text.replace('"glibc"', '"glibd"'),
         lambda text: text.replace('"toolkit": "cu118"', '"toolkit": "cu0"'),
-        lambda text: text.replace('["3.9", ', "[3.9, "),
+        lambda text: text[: len(text) // 2],
     ],
 )
 def test_damaged_catalog_costs_the_advice_alone(site, damage):

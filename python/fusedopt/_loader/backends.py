@@ -7,10 +7,12 @@ import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from .device_code import DeviceCode
-from .records import DAMAGE, Record, describe_damage
+from .records import read_record
 
 _FORMAT = 1
 _METADATA_SUFFIX = ".backend.json"
@@ -54,39 +56,28 @@ def read_backends(packages: Iterable[Path]) -> list[Backend]:
     backends: dict[tuple[str, str], Backend] = {}
     for package in packages:
         for metadata in _matching(package, f"*{_METADATA_SUFFIX}"):
-            backends.setdefault((package.name, metadata.name), _read_backend(metadata))
+            backend = read_record(metadata, partial(_parse, package), partial(_damaged, metadata))
+            backends.setdefault((package.name, metadata.name), backend)
     return list(backends.values())
 
 
-def _read_backend(metadata: Path) -> Backend:
-    try:
-        return _parse(metadata)
-    except DAMAGE as error:
-        package, binding = metadata.parent.name, metadata.name.removesuffix(_METADATA_SUFFIX)
-        name = f"{package}_{binding}".removeprefix("fusedopt_").replace("_", "-")
-        return Backend(
-            name, binding, f"{package}._{binding}", defect=describe_damage(metadata, error)
-        )
-
-
-def _parse(metadata: Path) -> Backend:
-    record = Record.read(metadata)
-    if record.fields["format"] != _FORMAT:
-        raise ValueError(f"format {record.fields['format']} belongs to another fusedopt release")
-    cuda = None if record.fields["cuda"] is None else record.version("cuda")
-    stem = record.text("module").rpartition(".")[2]
-    native_files = _matching(metadata.parent, f"{stem}.*so")
+def _parse(package: Path, record: Any) -> Backend:
+    if record["format"] != _FORMAT:
+        raise ValueError(f"format {record['format']} belongs to another fusedopt release")
+    stem = f"_{record['binding']}"
+    native_files = _matching(package, f"{stem}.*so")
+    copied = ("name", "binding", "module", "version", "compiler", "torch", "cxx11_abi")
     return Backend(
-        name=record.text("name"),
-        binding=record.text("binding"),
-        module=record.text("module"),
-        version=record.text("version"),
-        code=DeviceCode(cuda, record.texts("archs"), record.texts("ptx")),
-        compiler=record.optional_text("compiler"),
-        torch=record.version("torch") if record.text("binding") == "linked" else None,
-        cxx11_abi=record.fields["cxx11_abi"],
+        **{key: record[key] for key in copied},
+        code=DeviceCode(record["cuda"], tuple(record["archs"]), tuple(record["ptx"])),
         extension_suffixes=tuple(file.name.removeprefix(stem) for file in native_files),
     )
+
+
+def _damaged(metadata: Path, defect: str) -> Backend:
+    package, binding = metadata.parent.name, metadata.name.removesuffix(_METADATA_SUFFIX)
+    name = f"{package}_{binding}".removeprefix("fusedopt_").replace("_", "-")
+    return Backend(name, binding, f"{package}._{binding}", defect=defect)
 
 
 def _matching(folder: Path, pattern: str) -> list[Path]:

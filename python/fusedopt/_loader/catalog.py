@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .device_code import DeviceCode
-from .records import DAMAGE, Record, describe_damage
+from .records import read_record
 
 _FILE = Path(__file__).with_name("wheels.json")
 
@@ -37,28 +37,24 @@ class Catalog:
 
 def read_catalog(path: Path = _FILE) -> Catalog:
     """Only advice needs the catalog, so a damaged one must not stop a step."""
-    try:
-        data = Record.read(path)
-        toolkits = {row["label"]: Record(row) for row in data.fields["toolkits"]}
-        wheels = [_wheel(Record(row), toolkits[row["toolkit"]]) for row in data.fields["wheels"]]
-        links = data.optional_text("links")
-    except DAMAGE as error:
-        return Catalog(defect=describe_damage(path, error))
+    return read_record(path, _parse, lambda defect: Catalog(defect=defect))
+
+
+def _parse(record: Any) -> Catalog:
+    toolkits = {row["label"]: row for row in record["toolkits"]}
+    wheels = [_wheel(row, toolkits[row["toolkit"]]) for row in record["wheels"]]
     bases = tuple(wheel for wheel in wheels if not wheel.torch)
-    return Catalog(bases, tuple(wheel for wheel in wheels if wheel.torch), links)
+    return Catalog(bases, tuple(wheel for wheel in wheels if wheel.torch), record["links"])
 
 
-def _wheel(row: Record, toolkit: Record) -> Wheel:
-    pair: dict[str, Any] = {}
-    if "torch" in row.fields:
-        pair = {key: row.version(key) for key in ("torch", "cuda")}
-        pair |= {key: bool(row.fields[key]) for key in ("cxx11_abi", "default")}
+def _wheel(row: Any, toolkit: Any) -> Wheel:
+    of_a_pair = ("torch", "cuda", "cxx11_abi", "default") if "torch" in row else ()
     return Wheel(
-        name=row.text("name"),
-        processor=toolkit.text("processor"),
-        code=DeviceCode(toolkit.version("cuda"), toolkit.texts("archs"), toolkit.texts("ptx")),
-        driver=toolkit.text("driver"),
-        pythons=row.texts("pythons"),
-        glibc=row.version("glibc"),
-        **pair,
+        name=row["name"],
+        processor=toolkit["processor"],
+        code=DeviceCode(toolkit["cuda"], tuple(toolkit["archs"]), tuple(toolkit["ptx"])),
+        driver=toolkit["driver"],
+        pythons=tuple(row["pythons"]),
+        glibc=row["glibc"],
+        **{key: row[key] for key in of_a_pair},
     )
