@@ -1,14 +1,15 @@
 // Reads tensors without torch's headers or libraries, so it works with any torch from 1.13 on.
 //
 // Each call into torch costs up to a tenth of a microsecond and an update makes thousands. So it
-// uses DLPack's exchange interface and TensorFields where torch allows, and otherwise descriptors
-// that it looks up once.
+// asks a good tensor as few questions as it can, through DLPack's exchange interface where torch
+// has it and otherwise through descriptors that it looks up once.
 #include <pybind11/pybind11.h>
+
+#include <optional>
 
 #include "binding/reader.h"
 #include "binding/readers/dlpack_exchange.h"
 #include "binding/readers/references.h"
-#include "binding/readers/tensor_fields.h"
 
 namespace py = pybind11;
 
@@ -60,9 +61,6 @@ struct Torch {
       stride{tensor.attr("stride")}, storage_offset{tensor.attr("storage_offset")},
       is_conj{tensor.attr("is_conj")}, is_neg{tensor.attr("is_neg")},
       storage{tensor.attr(compat.attr("STORAGE_METHOD"))};
-
-  std::optional<TensorFields> fields = TensorFields::find(module, storage.descriptor);
-  std::vector<uintptr_t> good_keys;  // Those of the tensors that have passed check_kind().
 
   KnownDType dtypes[11] = {{module.attr("float32"), DType::kFloat32, false},
                            {module.attr("bfloat16"), DType::kBFloat16, false},
@@ -120,25 +118,13 @@ std::optional<int> device_of(PyObject* tensor) {
   return torch->last_device_index;
 }
 
-Fault check_kind(PyObject* tensor) {
-  if (!torch->layout(tensor).is(torch->strided) || is_true(torch->is_nested(tensor))) {
-    return faults::kNotStrided;
-  }
-  if (!device_of(tensor)) return faults::kDevice;
-  const bool is_lazy = is_true(torch->is_conj(tensor)) || is_true(torch->is_neg(tensor));
-  return is_lazy ? faults::kLazy : nullptr;
+bool is_strided(PyObject* tensor) {
+  return torch->layout(tensor).is(torch->strided) && !is_true(torch->is_nested(tensor));
 }
 
-Fault check_kind_if_new(PyObject* tensor) {
-  if (!torch->fields) return check_kind(tensor);
-  std::vector<uintptr_t>& good = torch->good_keys;
-  const uintptr_t keys = torch->fields->dispatch_keys(tensor);
-  for (const uintptr_t known : good) {
-    if (known == keys) return nullptr;
-  }
-  const Fault fault = check_kind(tensor);
-  if (!fault) good.push_back(keys);
-  return fault;
+// torch makes no conjugated view of a real tensor.
+bool is_lazy(PyObject* tensor, bool is_real) {
+  return is_true(torch->is_neg(tensor)) || (!is_real && is_true(torch->is_conj(tensor)));
 }
 
 bool find_dtype(PyObject* tensor, TensorView& view) {
@@ -172,11 +158,8 @@ void find_shape(PyObject* tensor, TensorView& view) {
 }
 
 bool has_memory(PyObject* tensor, const TensorView& view) {
-  const std::optional<TensorFields>& fields = torch->fields;
-  const int64_t offset =
-      fields ? fields->storage_offset(tensor) : torch->storage_offset(tensor).cast<int64_t>();
-  const int64_t bytes = fields ? fields->storage_bytes(tensor)
-                               : torch->storage(tensor).attr("nbytes")().cast<int64_t>();
+  const int64_t offset = PyLong_AsLongLong(torch->storage_offset(tensor).ptr());
+  const auto bytes = static_cast<int64_t>(py::len(torch->storage(tensor)));
   const int element_size = size_of(view.dtype) * (view.is_complex ? 2 : 1);
   // A view into storage that has a size but no address reports null plus its offset.
   const auto address = reinterpret_cast<intptr_t>(view.data);
@@ -224,9 +207,15 @@ bool describe_by_exchange(PyObject* object, TensorView& view) {
 }
 
 Fault describe_strided(PyObject* tensor, TensorView& view) {
-  if (!describe_by_exchange(tensor, view)) {
-    if (!find_dtype(tensor, view)) return faults::kDType;
-    view.device = device_of(tensor).value();
+  if (describe_by_exchange(tensor, view)) {
+    if (is_lazy(tensor, !view.is_complex)) return faults::kLazy;
+  } else {
+    const std::optional<int> device = device_of(tensor);
+    if (!device) return faults::kDevice;
+    const bool is_known = find_dtype(tensor, view);
+    if (is_lazy(tensor, is_known && !view.is_complex)) return faults::kLazy;
+    if (!is_known) return faults::kDType;
+    view.device = *device;
     view.data = static_cast<char*>(PyLong_AsVoidPtr(torch->data_ptr(tensor).ptr()));
     find_shape(tensor, view);
   }
@@ -235,14 +224,15 @@ Fault describe_strided(PyObject* tensor, TensorView& view) {
 
 Fault describe(PyObject* tensor, TensorView& view) {
   if (const Fault fault = check_type(tensor)) return fault;
-  if (const Fault fault = check_kind_if_new(tensor)) return fault;
+  Fault fault = faults::kNoMemory;
   try {
-    return describe_strided(tensor, view);
+    fault = describe_strided(tensor, view);
   } catch (const py::error_already_set& error) {
     // torch raises when asked for the address of a tensor that has none.
     if (!error.matches(PyExc_RuntimeError)) throw;
-    return faults::kNoMemory;
   }
+  // A sparse tensor has no address and a nested one no shape, so only a refused one can be either.
+  return fault && !is_strided(tensor) ? faults::kNotStrided : fault;
 }
 
 }  // namespace

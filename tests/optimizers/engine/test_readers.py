@@ -24,6 +24,7 @@ FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.com
 SETTINGS = rules.LION.settings(Storage(rules.LION.moments))
 NO_MEMORY = "has no memory; its storage has been freed or shrunk"
 LAZY = "is a conjugated or negated view"
+EXCHANGE = "__dlpack_c_exchange_api__"
 
 
 def fresh_portable_reader(folder):
@@ -38,10 +39,10 @@ def fresh_portable_reader(folder):
 
 @pytest.fixture(scope="module")
 def readers(device, tmp_path_factory):
-    """The one in use, the portable one, and that again as on a torch that defeats its search."""
+    """The one in use, the portable one, and that again as on a torch without the exchange."""
     admit([] if device == "cpu" else [0])
     portable = fresh_portable_reader(tmp_path_factory.mktemp("portable"))
-    with mock.patch.object(torch._C, "_set_neg", side_effect=AttributeError):
+    with mock.patch.object(torch.Tensor, EXCHANGE, None, create=True):
         asking = fresh_portable_reader(tmp_path_factory.mktemp("asking"))
     return [current_backend(), portable, asking]
 
@@ -65,17 +66,18 @@ def around(tensor, role, shape, dtype, device):
     return {**plain, "step": torch.zeros((), device=device), role: tensor}
 
 
-@pytest.mark.parametrize("can_search", [True, False])
-def test_the_portable_reader_asks_python_only_if_its_search_fails(
-    tmp_path, monkeypatch, can_search
+@pytest.mark.needs_torch(2, 11)
+@pytest.mark.parametrize("has_exchange", [True, False])
+def test_the_portable_reader_uses_the_exchange_where_torch_has_it(
+    tmp_path, monkeypatch, has_exchange
 ):
-    asked = mock.Mock(wraps=torch.Tensor.storage_offset)
-    monkeypatch.setattr(torch.Tensor, "storage_offset", asked)
-    if not can_search:
-        monkeypatch.delattr(torch._C, "_set_neg")
+    asked = mock.Mock(wraps=torch.Tensor.data_ptr)
+    monkeypatch.setattr(torch.Tensor, "data_ptr", asked)
+    if not has_exchange:
+        monkeypatch.setattr(torch.Tensor, EXCHANGE, None)
     tensors = around(torch.ones(2), "grad", (2,), torch.float32, "cpu")
     assert outcome(fresh_portable_reader(tmp_path), tensors)["param"] == [0.75, 0.75]
-    assert asked.called != can_search
+    assert asked.called != has_exchange
 
 
 class View(NamedTuple):
@@ -170,9 +172,11 @@ KINDS = {
     "rebound to negated": (lambda x: setattr(x, "data", torch._neg_view(x)) or x, False),
     "coo": (lambda x: x.to_sparse(), False),
     "coo of integers": (lambda x: x.int().to_sparse(), False),
+    "empty coo": (lambda x: x[:0].to_sparse(), False),
     "csr": (lambda x: x.to_sparse_csr(), False),
     "mkldnn": (lambda x: x.cpu().to_mkldnn(), False),
     "nested": (lambda x: torch.nested.nested_tensor(list(x)), False),
+    "empty nested": (lambda x: torch.nested.nested_tensor(list(x[:, :0])), False),
     "jagged": (lambda x: torch.nested.nested_tensor(list(x), layout=torch.jagged), False),
     "quantized": (lambda x: torch.quantize_per_tensor(x, 1.0, 0, torch.qint8), False),
     "zero": (lambda x: torch._efficientzerotensor(x.shape, device=x.device), False),
