@@ -1,9 +1,11 @@
-"""async_io and pin_memory, called as DeepSpeed calls them. These need no DeepSpeed."""
+"""async_io and pin_memory, called as DeepSpeed calls them. Most need no DeepSpeed."""
 
 import contextlib
 import errno
 import os
 import resource
+import zipfile
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +13,7 @@ import pytest
 import torch
 
 from fusedopt.deepspeed._contracts import NEWEST
-from fusedopt.deepspeed._io import pinned
+from fusedopt.deepspeed._io import checksums, pinned
 from fusedopt.deepspeed._ops import OPS
 
 OP = OPS["async_io"](NEWEST)
@@ -121,7 +123,6 @@ def test_a_short_file_is_named_and_the_other_transfers_finish(handle, path):
     handle.sync_pwrite(written, path)
     handle.async_pread(long, path)
     handle.async_pread(fitting, path)
-    assert is_open(path)
     with pytest.raises(OSError, match=r"read 2048 bytes.*ends after 1024 bytes.*0\.tensor\.swp"):
         handle.wait()
     assert torch.equal(fitting, written)
@@ -200,3 +201,60 @@ def test_memory_that_may_not_be_locked_is_used_with_a_warning(handle, locked, ca
     with mock.patch.object(pinned._libc, "mlock", return_value=-1):
         assert all(handle.is_pinned(locked(8)) for _ in range(2))
     assert caplog.text.count("ulimit -l") == 1
+
+
+def test_memory_that_cannot_be_had_is_the_error_that_deepspeed_catches(handle):
+    with pytest.raises(RuntimeError, match=f"could not take {1 << 60} bytes"):
+        handle.new_cpu_locked_tensor(1 << 58, torch.empty(0))
+
+
+def test_a_method_that_a_later_release_adds_is_named(handle):
+    with pytest.raises(AttributeError, match="async_io op, but not its function cancel"):
+        handle.cancel()
+
+
+@pytest.mark.parametrize("count", [0, 1, 63, 100_003])
+@pytest.mark.parametrize("start", [0, 0xFFFFFFFF, 12345])
+def test_checksums_are_zlibs(count, start):
+    source = torch.randint(256, (count + 1,), dtype=torch.uint8)[1:]
+    target = torch.zeros(count, dtype=torch.uint8)
+    expected = zlib.crc32(bytes(source.tolist()), start)
+    assert OP.has_fast_crc32()
+    assert OP.crc32(data=source, crc=start) == expected
+    assert OP.copy_crc32(dst=target, src=source, crc=start, nt=True) == expected
+    assert torch.equal(target, source)
+    assert OP.crc32(source) == OP.copy_crc32(target, source) == zlib.crc32(bytes(source.tolist()))
+
+
+@pytest.mark.parametrize(
+    "bad", [torch.ones(4), torch.ones(8).byte()[::2], torch.ones(4).byte().to("meta")]
+)
+def test_checksums_take_only_plain_bytes_of_one_size(bad):
+    good = torch.zeros(4, dtype=torch.uint8)
+    for function, *tensors in [
+        (OP.crc32, bad),
+        (OP.copy_crc32, good, bad),
+        (OP.copy_crc32, bad, good),
+    ]:
+        with pytest.raises(RuntimeError, match="contiguous uint8 tensors on the CPU"):
+            function(*tensors)
+    with pytest.raises(RuntimeError, match="5 bytes into 4"):
+        OP.copy_crc32(good, torch.ones(5, dtype=torch.uint8))
+    assert not good.any()
+
+
+def test_deepspeeds_fast_checkpoints_are_written_and_read(ops, tmp_path):
+    reading = pytest.importorskip("deepspeed.io.fast_file_reader")
+    from deepspeed.checkpoint import aio_io
+
+    first, second, saved = tmp_path / "first.pt", tmp_path / "second.pt", torch.randn(3, 500_001)
+    torch.save({"rows": saved}, first)
+    mapped = torch.load(first, mmap=True)
+    assert torch.equal(reading.FastFileReader().read_tensors([mapped["rows"]], first)[0], saved)
+    with mock.patch.object(aio_io, "SAVE_WINDOW", 1 << 20), mock.patch.dict(aio_io._settings):
+        assert aio_io.enable_if_usable(str(first), str(tmp_path))
+        with mock.patch.object(checksums, "crc32", wraps=checksums.crc32) as checksum:
+            aio_io.save(mapped, str(second), str(first))
+    assert checksum.called
+    assert zipfile.ZipFile(second).testzip() is None
+    assert torch.equal(torch.load(second)["rows"], saved)

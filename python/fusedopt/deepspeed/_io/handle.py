@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
+import logging
 import os
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from functools import partial
 from typing import Union
 
 from torch import Tensor
 
 from .pinned import PinHandle
-from .transfer import SECTOR, Transfer
+from .transfer import SECTOR, Transfer, suits_direct_io
+from .workers import Workers, is_worker
 
 File = Union[str, "os.PathLike[str]", int]
 
@@ -21,6 +22,8 @@ _FEWEST_THREADS = 4
 
 class AioHandle(PinHandle):
     """Transfers run in the order of their calls. Those that start one return 0, as DeepSpeed's."""
+
+    name = "async_io"
 
     def __init__(
         self,
@@ -37,24 +40,29 @@ class AioHandle(PinHandle):
         self._parallelism = intra_op_parallelism if num_threads is None else num_threads
         if self._parallelism < 1:
             raise ValueError(f"async_io needs at least one thread, not {self._parallelism}")
-        self._threads = max(self._parallelism, _FEWEST_THREADS)
-        self._pool = ThreadPoolExecutor(self._threads, "fusedopt-io")
-        self._pending: list[tuple[Transfer, bool]] = []  # With whether to validate it.
-        self._lock = threading.Lock()
+        self._workers = Workers(max(self._parallelism, _FEWEST_THREADS))
+        # Those whose end nobody has been told of, each with whether `wait` counts it.
+        self._pending: dict[Transfer, bool] = {}
+        weakref.finalize(self, _see_out, self._pending)
 
     def async_pread(self, buffer: Tensor, filename: File, file_offset: int = 0) -> int:
-        return self._start(Transfer(buffer, filename, file_offset, writes=False))
+        return self.pread(buffer, filename, False, True, file_offset)
 
     def async_pwrite(self, buffer: Tensor, filename: File, file_offset: int = 0) -> int:
-        return self._start(Transfer(buffer, filename, file_offset, writes=True))
+        return self.pwrite(buffer, filename, False, True, file_offset)
 
     def wait(self) -> int:
-        """Returns how many transfers finished. All are over before a failure is raised."""
-        with self._lock, contextlib.ExitStack() as stack:
-            pending, self._pending = self._pending, []
-            for transfer, validate in reversed(pending):
-                stack.callback(_finish, transfer, validate)
-        return len(pending)
+        """Returns how many transfers finished. All are over before a failure is raised.
+
+        If it is interrupted, they are all still pending.
+        """
+        with self._workers.lock:
+            failure = _first_failure(self._pending)
+            count = sum(self._pending.values())
+            self._pending.clear()
+        if failure:
+            raise failure
+        return count
 
     def sync_pread(self, buffer: Tensor, filename: File, file_offset: int = 0) -> int:
         return self.pread(buffer, filename, False, False, file_offset)
@@ -65,20 +73,22 @@ class AioHandle(PinHandle):
     def pread(
         self, buffer: Tensor, filename: File, validate: bool, later: bool, file_offset: int = 0
     ) -> int:
-        self._start(Transfer(buffer, filename, file_offset, writes=False), validate)
+        self._start(buffer, filename, file_offset, validate, writes=False)
         return 0 if later else self.wait()
 
     def pwrite(
         self, buffer: Tensor, filename: File, validate: bool, later: bool, file_offset: int = 0
     ) -> int:
-        self._start(Transfer(buffer, filename, file_offset, writes=True), validate)
+        self._start(buffer, filename, file_offset, validate, writes=True)
         return 0 if later else self.wait()
 
     def read(self, buffer: Tensor, filename: File, validate: bool, file_offset: int = 0) -> int:
-        return self._run_alone(Transfer(buffer, filename, file_offset, writes=False), validate)
+        transfer = self._start(buffer, filename, file_offset, validate, writes=False, counts=False)
+        return self._wait_for(transfer)
 
     def write(self, buffer: Tensor, filename: File, validate: bool, file_offset: int = 0) -> int:
-        return self._run_alone(Transfer(buffer, filename, file_offset, writes=True), validate)
+        transfer = self._start(buffer, filename, file_offset, validate, writes=True, counts=False)
+        return self._wait_for(transfer)
 
     def get_alignment(self) -> int:
         """As DeepSpeed's, since the layout of its files follows from it."""
@@ -101,21 +111,44 @@ class AioHandle(PinHandle):
 
     get_thread_count = get_intra_op_parallelism
 
-    def _start(self, transfer: Transfer, validate: bool = False) -> int:
-        with self._lock:
-            earlier = self._pending[-1][0].pieces if self._pending else []
-            transfer.start(self._pool, self._threads, after=earlier)
-            self._pending.append((transfer, validate))
+    def _start(
+        self,
+        buffer: Tensor,
+        file: File,
+        offset: int,
+        validate: bool,
+        *,
+        writes: bool,
+        counts: bool = True,
+    ) -> Transfer:
+        with self._workers.lock:
+            if writes and not suits_direct_io(buffer):
+                # It is copied now, and an earlier read may have yet to fill it.
+                for earlier in self._pending:
+                    if not earlier.writes:
+                        earlier.join()
+            transfer = Transfer(buffer, file, offset, writes=writes, validates=validate)
+            self._workers.submit(transfer, partial(self._pending.update, {transfer: counts}))
+        return transfer
+
+    def _wait_for(self, transfer: Transfer) -> int:
+        """Leaves the earlier ones, which are over too, for `wait` to report."""
+        transfer.join()
+        with self._workers.lock:
+            self._pending.pop(transfer, None)
+        if transfer.failure:
+            raise transfer.failure
         return 0
 
-    def _run_alone(self, transfer: Transfer, validate: bool) -> int:
-        """Leaves what is pending for `wait` to count."""
-        transfer.start(self._pool, self._threads, after=[])
-        _finish(transfer, validate)
-        return 0
+
+def _first_failure(transfers: dict[Transfer, bool]) -> Exception | None:
+    for transfer in transfers:
+        transfer.join()
+    return next(filter(None, [transfer.failure for transfer in transfers]), None)
 
 
-def _finish(transfer: Transfer, validate: bool) -> None:
-    transfer.finish()
-    if validate:
-        transfer.validate()
+def _see_out(pending: dict[Transfer, bool]) -> None:
+    """For a handle that is dropped, or left at exit, with no last `wait`."""
+    # The garbage collector may call this on the very thread that has to do the work.
+    if not is_worker() and (failure := _first_failure(pending)):
+        logging.getLogger("fusedopt").error("fusedopt: nothing waited for this: %s", failure)

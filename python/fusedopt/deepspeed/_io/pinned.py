@@ -12,6 +12,8 @@ import os
 import torch
 from torch import Tensor
 
+from .._lacking import NamesWhatItLacks
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mlock.argtypes = _libc.munlock.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
@@ -26,18 +28,24 @@ def aligned_bytes(count: int) -> Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 
-class PinHandle:
+class PinHandle(NamesWhatItLacks):
     """DeepSpeed's `pin_handle`. All handles share their blocks."""
+
+    name = "pin_memory"
 
     def new_cpu_locked_tensor(self, num_elem: int, example_tensor: Tensor) -> Tensor:
         if num_elem < 0:
             raise ValueError(f"a tensor cannot have {num_elem} elements")
-        block = aligned_bytes(num_elem * example_tensor.element_size())
+        size = num_elem * example_tensor.element_size()
+        try:
+            block = aligned_bytes(size)
+        except OSError as error:  # DeepSpeed goes on without the buffer after a RuntimeError.
+            raise RuntimeError(f"fusedopt could not take {size} bytes: {error.strerror}") from None
         if _libc.mlock(block.data_ptr(), len(block)):
             _warn_of_unlocked_memory(os.strerror(ctypes.get_errno()))
         _blocks[block.data_ptr()] = block
         # Not a view: DeepSpeed frees the block when this tensor and the views of it are gone.
-        return block[: num_elem * example_tensor.element_size()].view(example_tensor.dtype).data
+        return block[:size].view(example_tensor.dtype).data
 
     def free_cpu_locked_tensor(self, locked_tensor: Tensor) -> bool:
         return self.free_cpu_locked_tensor_by_ptr(locked_tensor.data_ptr())

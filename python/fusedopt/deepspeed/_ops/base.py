@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, NoReturn
-
 from torch import Tensor
 
-from .._switch import VARIABLE
+from .._lacking import NamesWhatItLacks
 
 
-class Op:
-    name: ClassVar[str]
-
+class Op(NamesWhatItLacks):
     def __init__(self, version: str) -> None:
         """An op whose arithmetic differs between releases goes by DeepSpeed's version."""
-
-    def __getattr__(self, function: str) -> NoReturn:
-        raise AttributeError(
-            f"fusedopt serves DeepSpeed's {self.name} op, but not its function {function}. "
-            f"Run with {VARIABLE}=0 to have DeepSpeed compile its own."
-        )
 
 
 def host_decay(weight_decay: float | None) -> float:
