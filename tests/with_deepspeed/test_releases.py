@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fusedopt.deepspeed._contracts import CONTRACTS, NEWEST
-from fusedopt.deepspeed._recognition import caller_file, contracts_of, objection
+from fusedopt.deepspeed._recognition import caller_file, contracts_of, objection, version_key
 from with_deepspeed.releases.reading import faults_of
 
 BY_OP = {contract.op: contract for contract in CONTRACTS}
@@ -83,6 +83,86 @@ def test_a_later_release_is_served_until_its_arithmetic_changes(contract, packag
     assert "kernel is not that of a known release" in objection(contract, package, "0.100.0")
     kernel.unlink()
     assert "cannot be read" in objection(contract, package, "0.100.0")
+
+
+def later_copy(op, installed, version, folder):
+    if version != NEWEST:
+        pytest.skip("later releases are compared with the newest")
+    contract = BY_OP[op]
+    for name in filter(None, [contract.caller and caller_file(contract, Path()), kernel_of(op)]):
+        (folder / name).parent.mkdir(parents=True)
+        shutil.copy(installed / name, folder / name)
+    return lambda: objection(contract, folder, "0.100.0")
+
+
+def kernel_of(op):
+    return Path("ops", "csrc", BY_OP[op].kernel_file)
+
+
+OPENING = "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m)\n{"
+ADDITIONS = [
+    'm.def("trim", &trim, "Trims (a file; see \\"man 2\\".", "path"_a);',
+    "m.def(\"trim\", [](int fd) {\n    if (fd) { return ')'; }\n});",
+    'py::class_<ring_t>(m, "ring").def(py::init<int>()).def("wait", &ring_t::wait, "seconds"_a);',
+    '/* m.def("aio_read", &other); */',
+]
+
+
+@pytest.mark.parametrize("addition", ADDITIONS)
+@pytest.mark.parametrize("op", ["async_io", "pin_memory", "utils"])
+def test_a_later_binding_may_add_a_function(installed, version, tmp_path, op, addition):
+    objects = later_copy(op, installed, version, tmp_path)
+    change(tmp_path / kernel_of(op), OPENING, OPENING + addition)
+    assert objects() is None
+
+
+@pytest.mark.parametrize(
+    ("op", "old", "new", "is_served"),
+    [
+        ("async_io", '.def("wait"', '.def("wait_one", &one).def("wait"', True),
+        ("pin_memory", '.def("is_pinned"', '.def("size", &size).def("is_pinned"', True),
+        ("async_io", "Wait for (ongoing)", "Wait for all", True),
+        ("async_io", '.def("wait"', '.def("wait", &timed, "seconds"_a).def("wait"', False),
+        ("async_io", '.def("wait"', '.def("wait_all"', False),
+        ("async_io", '.def("get_alignment", &deepspeed_aio_handle_t::get_alignment)', "", False),
+        ("async_io", '"queue_depth"_a', '"depth"_a', False),
+        ("async_io", '"crc"_a = 0', '"crc"_a = 1', False),
+        ("async_io", "num_bytes, crc, nullptr", "num_bytes, ~crc, nullptr", False),
+        ("pin_memory", '"num_elem"_a', '"num_bytes"_a', False),
+        ("utils", '"src_tensor"_a', '"src_tensor"_a, "copy"_a', False),
+    ],
+)
+def test_a_later_binding_may_not_change_or_remove_one(
+    installed, version, tmp_path, op, old, new, is_served
+):
+    objects = later_copy(op, installed, version, tmp_path)
+    change(tmp_path / kernel_of(op), old, new)
+    assert (objects() is None) == is_served
+
+
+@pytest.mark.parametrize(
+    ("op", "definition", "call"),
+    [
+        ("cpu_adam", "void Adam_Optimizer::Step_16", "self.ds_opt_adam.adam_update_sparse(p)"),
+        ("fused_adam", "void multi_tensor_adam_cuda_8bit", "multi_tensor_applier(self.adam8, p)"),
+    ],
+)
+def test_a_later_optimizer_may_add_a_function(installed, version, tmp_path, op, definition, call):
+    objects = later_copy(op, installed, version, tmp_path)
+    caller, kernel = files_of(BY_OP[op], tmp_path)
+    kernel.write_text(f"{kernel.read_text()}\n{definition}()\n{{\n}}\n")
+    caller.write_text(f"{caller.read_text()}\ndef more(self, p):\n    {call}\n")
+    assert objects() is None
+
+
+def test_a_later_optimizer_may_not_replace_one(installed, version, tmp_path):
+    objects = later_copy("cpu_adam", installed, version, tmp_path)
+    change(caller_file(BY_OP["cpu_adam"], tmp_path), ".adam_update(", ".adam_update_v2(")
+    assert "calls it in a way" in objects()
+
+
+def test_a_version_of_any_length_is_compared():
+    assert version_key("0." + "9" * 5000) > version_key(NEWEST)
 
 
 def test_an_unknown_op_is_explained_and_an_unknown_step_is_kept(hooked, installed):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-OLDEST, NEWEST = "0.9.0", "0.20.3"
+OLDEST, NEWEST = "0.9.0", "0.20.4"
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,13 @@ class Contract:
     op: str
     builder: str
     kernel_file: str  # Under ops/csrc.
-    definitions: str  # A pattern for the first lines of those there that say what the op does.
-    kernel: str  # Their digest in the newest release.
+    kernel: str  # The digest of what the op does, in the newest release. That is read from:
+    definitions: str = ""  # Those whose first lines match this pattern,
+    exports: str = ""  # or, where the file is a binding, the exports whose names match this one.
     caller: str = ""  # The module under deepspeed that passes the op bare numbers, if one does.
-    functions: str = ""  # A pattern for the names that it calls with them.
-    calls: tuple[str, ...] = ()  # The digests of those calls, over all releases.
+    functions: str = ""  # A pattern for those of our functions that it calls with them.
+    calls: tuple[str, ...] = ()  # The digests of those calls in the newest release,
+    older_calls: tuple[str, ...] = ()  # and in the others.
     optimizer: str = ""  # The class in that module, if the op is an optimizer's.
     steps: tuple[str, ...] = ()  # The digests of the `step` methods that its shortcut equals.
     on_gpu: bool = False
@@ -33,7 +35,7 @@ CONTRACTS = (
         definitions=r"struct AdamFunctor|void multi_tensor_adam_cuda",
         kernel="05f423d9147e",
         caller="ops.adam.fused_adam",
-        functions=r"multi_tensor_applier|multi_tensor_adam",
+        functions=r"multi_tensor_adam",
         calls=("7dbf82b25bb7", "b0fd51ae3ddf", "4570222dbb25"),
         optimizer="FusedAdam",
         steps=("e9c75d004b92", "aa6ed7cd54e1"),
@@ -46,15 +48,9 @@ CONTRACTS = (
         definitions=r"void Adam_Optimizer::Step_1|void adamw_rollback_inplace",
         kernel="e891c6a93bb3",
         caller="ops.adam.cpu_adam",
-        functions=r"create_adam|adam_update\w*|adam_rollback",
-        calls=(
-            "73fa35355c7f",
-            "9dd800ae032e",
-            "dc760fdc6db9",
-            "a98dc0ec6d97",
-            "467cacd36f6c",
-            "da55396b659c",
-        ),
+        functions=r"create_adam|adam_update(_scaled)?(_copy)?|adam_rollback",
+        calls=("73fa35355c7f", "dc760fdc6db9", "a98dc0ec6d97", "467cacd36f6c", "da55396b659c"),
+        older_calls=("9dd800ae032e",),
         optimizer="DeepSpeedCPUAdam",
         steps=("0d54ba832884", "7ba0f281cc4f", "fe0847b2989a"),
     ),
@@ -62,7 +58,7 @@ CONTRACTS = (
         op="fused_lamb",
         builder="FusedLambBuilder",
         kernel_file="lamb/fused_lamb_cuda_kernel.cu",
-        definitions=r"__global__ void lamb_cuda_kernel_part|void fused_lamb_cuda",
+        definitions=r"__global__ void lamb_cuda_kernel_part[123]|void fused_lamb_cuda",
         kernel="80a360dd7fa5",
         caller="ops.lamb.fused_lamb",
         functions=r"lamb",
@@ -78,7 +74,7 @@ CONTRACTS = (
         definitions=r"struct LionFunctor|void multi_tensor_lion_cuda",
         kernel="c3e37d499162",
         caller="ops.lion.fused_lion",
-        functions=r"multi_tensor_applier|multi_tensor_lion",
+        functions=r"multi_tensor_lion",
         calls=("25d752eefd1f", "3c19768fc1eb", "6730f45bf61b"),
         optimizer="FusedLion",
         steps=("7f49b0690d4a",),
@@ -91,8 +87,9 @@ CONTRACTS = (
         definitions=r"void Lion_Optimizer::Step_1",
         kernel="509cef550e65",
         caller="ops.lion.cpu_lion",
-        functions=r"create_lion|lion_update\w*",
-        calls=("a1dd45d909a2", "bd5d4d35357d", "e844f068bf5c"),
+        functions=r"create_lion|lion_update(_copy)?",
+        calls=("bd5d4d35357d", "e844f068bf5c"),
+        older_calls=("a1dd45d909a2",),
         optimizer="DeepSpeedCPULion",
         steps=("721f40c53a79", "f0711691bb1e"),
     ),
@@ -103,8 +100,9 @@ CONTRACTS = (
         definitions=r"void Adagrad_Optimizer::Step_1",
         kernel="49096d38c874",
         caller="ops.adagrad.cpu_adagrad",
-        functions=r"create_adagrad|adagrad_update\w*",
-        calls=("154d508aba66", "994c7fb4b6a5", "c10831308df8", "e0efa3c57704"),
+        functions=r"create_adagrad|adagrad_update(_copy)?",
+        calls=("154d508aba66", "994c7fb4b6a5", "e0efa3c57704"),
+        older_calls=("c10831308df8",),
         optimizer="DeepSpeedCPUAdagrad",
         steps=("1afb31569725", "50df6010b658"),
     ),
@@ -112,24 +110,29 @@ CONTRACTS = (
         op="async_io",
         builder="AsyncIOBuilder",
         kernel_file="aio/py_lib/py_ds_aio.cpp",
-        definitions=r"PYBIND11_MODULE",
-        kernel="8bdd24549236",
+        exports=(
+            r"aio_(read|write|handle)|(has_fast_|copy_)?crc32|aio_handle\.("
+            r"(p|sync_p|async_p)?(read|write)|wait|(new|free)_cpu_locked_tensor|is_pinned|get_("
+            r"alignment|block_size|intra_op_parallelism|overlap_events|queue_depth|single_submit))"
+        ),
+        kernel="d35a027d24b3",
         caller="runtime.swap_tensor.utils",
         functions=r"async_p(read|write)",
-        calls=("0d85e87be426", "4591af84bb09", "0a5cf8972d70", "ca11cc432e01"),
+        calls=("0a5cf8972d70", "ca11cc432e01"),
+        older_calls=("0d85e87be426", "4591af84bb09"),
     ),
     Contract(
         op="pin_memory",
         builder="PinMemoryBuilder",
         kernel_file="pin_memory/py_ds_pin_memory.cpp",
-        definitions=r"PYBIND11_MODULE",
-        kernel="8cd50bdc58fd",
+        exports=r"pin_handle(\.((new|free)_cpu_locked_tensor(_by_ptr)?|is_pinned))?",
+        kernel="ecd403917f62",
     ),
     Contract(
         op="utils",
         builder="UtilsBuilder",
         kernel_file="utils/py_ds_utils.cpp",
-        definitions=r"PYBIND11_MODULE",
-        kernel="f08204b9fb11",
+        exports=r"cast_to_byte_tensor",
+        kernel="5edb548dd4db",
     ),
 )

@@ -1,7 +1,8 @@
 """Reads the sources in DeepSpeed's package, and says whether its ops are the known ones.
 
 An op is served if DeepSpeed calls it with the known arguments, and what it does is known: either
-the release is in the known range, or the kernel's text is that of the range's newest release.
+the release is in the known range, or it keeps the calls and the kernel's text of the range's newest
+release. What a release only adds does not count.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import re
 import textwrap
 from pathlib import Path
 
+from ._bindings import exports_in
 from ._contracts import CONTRACTS, NEWEST, OLDEST, Contract
 
 
@@ -28,15 +30,15 @@ def contracts_of(package: Path, version: str) -> list[Contract]:
 
 def objection(contract: Contract, package: Path, version: str) -> str | None:
     """Why this DeepSpeed's op may not be the one that fusedopt implements."""
+    in_range = version_key(OLDEST) <= version_key(version) <= version_key(NEWEST)
     try:
         if contract.caller:
             calls = call_digests(contract, package)
-            if not calls or not calls.issubset(contract.calls):
+            is_whole = bool(calls) if in_range else calls.issuperset(contract.calls)
+            if not is_whole or calls.difference(contract.calls, contract.older_calls):
                 caller = contract.optimizer or contract.caller
                 return f"{caller} calls it in a way that fusedopt does not know"
-        if version_key(OLDEST) <= version_key(version) <= version_key(NEWEST):
-            return None
-        if kernel_digest(contract, package) != contract.kernel:
+        if not in_range and kernel_digest(contract, package) != contract.kernel:
             return f"its kernel is not that of a known release ({OLDEST} to {NEWEST})"
     except (OSError, SyntaxError, UnicodeError) as error:
         return f"its source cannot be read ({error})"
@@ -51,9 +53,14 @@ def calls_in(contract: Contract, package: Path) -> list[ast.Call]:
     return [
         node
         for node in ast.walk(ast.parse(caller_file(contract, package).read_bytes()))
-        if isinstance(node, ast.Call)
-        and re.fullmatch(contract.functions, ast.unparse(node.func).rpartition(".")[2])
+        if isinstance(node, ast.Call) and re.fullmatch(contract.functions, function_of(node))
     ]
+
+
+def function_of(call: ast.Call) -> str:
+    """`multi_tensor_applier` calls its first argument."""
+    applies = ast.unparse(call.func).endswith("multi_tensor_applier") and call.args
+    return ast.unparse(call.args[0] if applies else call.func).rpartition(".")[2]
 
 
 def call_digests(contract: Contract, package: Path) -> set[str]:
@@ -62,7 +69,11 @@ def call_digests(contract: Contract, package: Path) -> set[str]:
 
 def kernel_digest(contract: Contract, package: Path) -> str:
     text = (package / "ops" / "csrc" / contract.kernel_file).read_text(encoding="utf-8")
-    definitions = re.findall(rf"^(?:{contract.definitions}).*?^}}", text, re.MULTILINE | re.DOTALL)
+    if contract.exports:
+        exports = sorted(exports_in(text).items())
+        return _digest(repr([each for each in exports if re.fullmatch(contract.exports, each[0])]))
+    pattern = rf"^(?:{contract.definitions})\b.*?^}}"
+    definitions = re.findall(pattern, text, re.MULTILINE | re.DOTALL)
     return _digest("".join(re.sub(r"//.*", "", "\n".join(definitions)).split()))
 
 
@@ -73,7 +84,8 @@ def step_digest(source: str) -> str:
 
 
 def version_key(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+    """Python refuses to convert a very long number, and its first digits are too large already."""
+    return [int(number[:20]) for number in re.findall(r"\d+", version)[:3]]
 
 
 def _digest(text: str) -> str:

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 
+from fusedopt.deepspeed._bindings import exports_in
 from fusedopt.deepspeed._contracts import NEWEST
 from fusedopt.deepspeed._io import AioHandle, PinHandle
 from fusedopt.deepspeed._ops import OPS
@@ -11,6 +12,7 @@ from fusedopt.deepspeed._recognition import (
     call_digests,
     caller_file,
     calls_in,
+    function_of,
     kernel_digest,
     objection,
     step_digest,
@@ -67,9 +69,16 @@ def faults_of(contract, package, version):
         yield reason
     if version == NEWEST and (digest := kernel_digest(contract, package)) != contract.kernel:
         yield f"its kernel has the digest {digest}"
+    if version == NEWEST and contract.exports:
+        for name in exports_in((package / "ops" / "csrc" / contract.kernel_file).read_text()):
+            if not re.fullmatch(contract.exports, name):
+                yield f"a change to {name} would go unseen"
     if contract.caller:
-        if unknown := call_digests(contract, package).difference(contract.calls):
+        calls = call_digests(contract, package)
+        if unknown := calls.difference(contract.calls, contract.older_calls):
             yield f"its calls have the digests {sorted(unknown)}"
+        elif version == NEWEST and calls != set(contract.calls):
+            yield f"the newest calls have the digests {sorted(calls)}"
         for call in calls_in(contract, package):
             yield from _misread_arguments(call, op)
     if contract.optimizer:
@@ -89,10 +98,9 @@ def _function(op, name):
 
 
 def _misread_arguments(call, op):
-    name, arguments = ast.unparse(call.func), [ast.unparse(argument) for argument in call.args]
-    if name == "multi_tensor_applier":  # It calls its first argument, after a size of its own.
-        name, arguments[0] = arguments[0], "CHUNK"
-    name = name.rpartition(".")[2]
+    name, arguments = function_of(call), [ast.unparse(argument) for argument in call.args]
+    if ast.unparse(call.func) == "multi_tensor_applier":  # It passes a size of its own first.
+        arguments[0] = "CHUNK"
     try:
         keywords = {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords}
         bound = inspect.signature(_function(op, name)).bind(*arguments, **keywords)
