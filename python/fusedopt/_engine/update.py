@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial, reduce
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
@@ -104,8 +104,17 @@ class Update:
         """Has autograd refuse the graphs that saved the parameters."""
         self._native.mark_written()
 
-    def run(self, found_inf: Scalar | None = None, ranks: Ranks | None = None) -> Outcome:
-        """If this is interrupted, `launched` says whether the tensors are updated."""
+    def run(
+        self,
+        found_inf: Scalar | None = None,
+        ranks: Ranks | None = None,
+        *,
+        then: Iterable[partial[Any]] = (),
+    ) -> Outcome:
+        """If this is interrupted, `launched` says whether the tensors are updated.
+
+        `then` has calls that run no Python. No signal comes between the launches and them.
+        """
         parts, layerwise = self._parts, self._rule.layerwise
         for part in parts:
             part.start()
@@ -115,7 +124,8 @@ class Update:
             total, found_inf = ranks.agree(squares, found_inf)
             squares = [(0, total)] if self.clips else []
         grad_squares = reduce(_add, [tensor for _, tensor in squares]) if squares else None
-        launches = map(partial.__call__, [p.launcher(grad_squares, found_inf) for p in parts])
+        launchers = [part.launcher(grad_squares, found_inf) for part in parts]
+        launches = map(partial.__call__, [*launchers, *then])
         self.launched = True
         list(launches)  # Python handles no signal between these.
 

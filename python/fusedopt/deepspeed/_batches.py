@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
+from itertools import repeat
+from operator import setitem
 from typing import Any
 
 import torch
@@ -33,10 +36,8 @@ def step_groups(optimizer: Any, rule: Rule, settings_at: SettingsAt) -> bool:
         settings.append(settings_at(group, counter["step"] + 1))
         lists.append(params)
         counters.append(counter)
-    if run(Update(rule, rates, settings, lists, optimizer.state)) is None:
-        return False
-    _advance(counters)
-    return True
+    update = Update(rule, rates, settings, lists, optimizer.state)
+    return run(update, then=[_advancing(counters)]) is not None
 
 
 def step_on_host(
@@ -84,9 +85,7 @@ class CountedBatch:
 
     def run(self, grad_scale: Scalar) -> Outcome | None:
         update = Update(self._rule, self._rates, self._settings, columns=self._columns)
-        if (outcome := run(update, grad_scale)) is not None:
-            _advance(self._entries)
-        return outcome
+        return run(update, grad_scale, then=[_advancing(self._entries)])
 
 
 def columns_of(group: Group) -> dict[str, list[Any]]:
@@ -98,6 +97,7 @@ def _with_gradients(group: Group) -> list[Tensor]:
     return [param for param in group["params"] if param.grad is not None]
 
 
-def _advance(entries: list[Entry]) -> None:
-    for entry in entries:
-        entry["step"] += 1
+def _advancing(entries: list[Entry]) -> partial[Any]:
+    """A call that advances their counts and runs no Python."""
+    counts = [entry["step"] + 1 for entry in entries]
+    return partial(list, map(setitem, entries, repeat("step"), counts))

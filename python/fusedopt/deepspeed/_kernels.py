@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._engine import Columns, Outcome, Rule, Scalar, Settings, Update, cause_of, describe
+from ._signals import signals_deferred
 
 
 def rate_of(lr: Any) -> Scalar:
@@ -23,7 +26,9 @@ def with_copies(columns: Mapping[str, object], settings: Settings) -> Settings:
     return settings._replace(storage=settings.storage._replace(weight_keys=("mirror",)))
 
 
-def run(update: Update, grad_scale: Scalar = 1.0) -> Outcome | None:
+def run(
+    update: Update, grad_scale: Scalar = 1.0, then: Iterable[partial[Any]] = ()
+) -> Outcome | None:
     """Returns None, with nothing written, if the kernels cannot take a tensor as it is.
 
     DeepSpeed's ops bump no version counter, so scripts may step between forward and backward.
@@ -31,7 +36,7 @@ def run(update: Update, grad_scale: Scalar = 1.0) -> Outcome | None:
     if update.refusals:
         return None
     update.plan(grad_scale)
-    return update.run()
+    return update.run(then=then)
 
 
 def update(
@@ -48,7 +53,7 @@ def update(
     stand_ins: dict[tuple[str, int], Tensor] = {}
     while True:
         attempt = Update(rule, [rate_of(lr)], [with_copies(columns, settings)], columns=given)
-        if (outcome := run(attempt, grad_scale)) is not None:
+        if not attempt.refusals:
             break
         for index, role, fault in attempt.refusals:
             param, tensor = params[index], columns[role][index]
@@ -60,9 +65,12 @@ def update(
             stand_ins[role, index] = tensor.detach()
             like_param = torch.empty_like(param, dtype=tensor.dtype)
             columns[role][index] = like_param.copy_(tensor.detach().reshape(param.shape))
-    for (role, index), tensor in stand_ins.items():
-        if role != "grad":
-            tensor.data.copy_(columns[role][index].reshape(tensor.shape))
+    attempt.plan(grad_scale)
+    with signals_deferred() if stand_ins else nullcontext():
+        outcome = attempt.run()
+        for (role, index), tensor in stand_ins.items():
+            if role != "grad":
+                tensor.data.copy_(columns[role][index].reshape(tensor.shape))
     return outcome
 
 

@@ -96,6 +96,7 @@ def _adapt(kind: Any, contract: Contract) -> None:
     from . import _dropped, _steps
 
     _dropped.warn_when_built_on_our_groups(kind, contract.op)
+    _steps.make_loops_whole(kind)
     try:
         source = inspect.getsource(_steps.own_step(kind))
     except (OSError, TypeError):

@@ -20,6 +20,7 @@ from ._ops.adagrad import CpuAdagradOp
 from ._ops.adam import CpuAdamOp, FusedAdamOp, adam_settings, divisor_for
 from ._ops.lamb import FusedLambOp, is_16_bit_copy, lamb_settings
 from ._ops.lion import CpuLionOp, FusedLionOp
+from ._signals import signals_deferred
 
 Shortcut = Callable[..., bool]
 
@@ -27,6 +28,14 @@ Shortcut = Callable[..., bool]
 def own_step(kind: Any) -> Any:
     """The method without the wrapper that torch adds when the first instance is made."""
     return kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
+
+
+def make_loops_whole(kind: Any) -> None:
+    """For DeepSpeed's own loops over the op, whatever their text. Call it before `add_shortcut`."""
+    _replace_step(kind, signals_deferred()(own_step(kind)))
+    for name in ("step_subgroup", "rollback_subgroup"):
+        if hasattr(kind, name):
+            setattr(kind, name, signals_deferred()(getattr(kind, name)))
 
 
 def add_shortcut(kind: Any, shortcut: Shortcut) -> None:
@@ -43,7 +52,11 @@ def add_shortcut(kind: Any, shortcut: Shortcut) -> None:
             long_way(self, None, *args, **kwargs)
         return loss
 
-    had_instances = long_way is not kind.step
+    _replace_step(kind, step)
+
+
+def _replace_step(kind: Any, step: Callable[..., Any]) -> None:
+    had_instances = own_step(kind) is not kind.step
     kind.step = step
     if had_instances and hasattr(kind, "profile_hook_step"):  # Which runs their step hooks.
         kind.step = kind.profile_hook_step(step)

@@ -12,10 +12,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._signals import signals_deferred
+
 # So that the ten passes over a piece stay in a core's cache.
 _ELEMENTS_PER_THREAD = 1 << 16
 
 
+@signals_deferred()
 def roll_back(
     tensors: tuple[Tensor, ...],
     step: float,
