@@ -10,6 +10,7 @@ from contextlib import closing
 from pathlib import Path
 
 from ci import ROOT, FactoryError, batch
+from ci.files import put
 from ci.host import conda, engine, toolchains
 from ci.host.cache import Cache, default_root
 from ci.host.images import BuildImages
@@ -112,7 +113,7 @@ def index(matrix: Matrix, options: Namespace) -> None:
 def generate(matrix: Matrix, options: Namespace) -> None:
     """Rewrite the loader's data and the docs' tables from the matrix."""
     for path, text in generated.outdated(matrix, ROOT).items():
-        path.write_text(text, encoding="utf-8")
+        put(path.resolve(), text)
         print(f"wrote {path.relative_to(ROOT)}")
 
 

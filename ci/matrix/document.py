@@ -17,6 +17,8 @@ Problem = tuple[Place, str]
 MAX_BYTES = 100_000
 MAX_DEPTH = 16
 MAX_VALUES = 10_000  # An alias counts as all that it stands for.
+MAX_LENGTH = 200  # Of a key or a value. Aliases repeat them, and so do complaints.
+MAX_COMPLAINTS = 50
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 
 
@@ -40,6 +42,8 @@ class Document:
             ) from None
         except yaml.YAMLError as error:
             raise FactoryError(f"{path} is not text; save it as UTF-8 ({error})") from None
+        except (ValueError, OverflowError) as error:  # From the digits of a directive or an escape.
+            raise FactoryError(f"{path}: not valid YAML: {error}") from None
         self.data = {} if root is None else self._convert(root, (), ())
 
     def complaint(self, place: Place, message: str) -> str:
@@ -51,7 +55,11 @@ class Document:
         return ": ".join(filter(None, [f"{self.path}:{self._lines[known]}", keys, message]))
 
     def error(self, problems: Iterable[Problem]) -> FactoryError:
-        return FactoryError("\n".join(self.complaint(*problem) for problem in problems))
+        listed = list(problems)
+        lines = [self.complaint(*problem) for problem in listed[:MAX_COMPLAINTS]]
+        if rest := listed[MAX_COMPLAINTS:]:
+            lines.append(f"and {len(rest):,} more")
+        return FactoryError("\n".join(lines))
 
     def _check_extent(self, content: bytes) -> None:
         """Comes before PyYAML's composer, which recurses once for each level."""
@@ -61,9 +69,12 @@ class Document:
         for event in yaml.parse(content, yaml.BaseLoader):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
+            line = event.start_mark.line + 1 if event.start_mark else 1
             if depth > MAX_DEPTH:
-                line = event.start_mark.line + 1 if event.start_mark else 1
                 raise FactoryError(f"{self.path}:{line}: {_TOO_DEEP}")
+            if isinstance(event, yaml.ScalarEvent) and len(event.value) > MAX_LENGTH:
+                message = f"{event.value[:20]!r}... is over the limit of {MAX_LENGTH} characters"
+                raise FactoryError(f"{self.path}:{line}: {message}")
 
     def _convert(self, node: yaml.Node, place: Place, parents: tuple[yaml.Node, ...]) -> object:
         if len(self._lines) > MAX_VALUES:

@@ -2,6 +2,8 @@
 
 import difflib
 import re
+import reprlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -16,7 +18,7 @@ T = TypeVar("T")
 
 def _release(kind: str, oldest: str) -> Callable[[str], str]:
     def check(text: str) -> str:
-        if not re.fullmatch(r"[1-9][0-9]*\.(0|[1-9][0-9]*)", text):
+        if not re.fullmatch(r"[1-9][0-9]{0,2}\.(0|[1-9][0-9]{0,2})", text):
             raise ValueError(f"'{text}' is no {kind} version; write major.minor, as in {oldest}")
         if Version(text) < Version(oldest):
             raise ValueError(f"{kind} {text} is too old; use {oldest} or later")
@@ -26,13 +28,14 @@ def _release(kind: str, oldest: str) -> Callable[[str], str]:
 
 
 def _driver(text: str) -> str:
-    if not re.fullmatch(r"[0-9]{3,}(\.[0-9]+){0,2}", text):
+    if not re.fullmatch(r"[0-9]{3,4}(\.[0-9]{1,4}){0,2}", text):
         raise ValueError(f"'{text}' is no driver version; write it as in 525.60.13")
     return text
 
 
-def _arch(text: object) -> int:
-    match = re.fullmatch(r"(?:sm_?|compute_?)?([0-9]{1,2})\.?([0-9])", str(text).lower())
+def _arch(value: object) -> int:
+    text = value if isinstance(value, str) else reprlib.repr(value)
+    match = re.fullmatch(r"(?:sm_?|compute_?)?([0-9]{1,2})\.?([0-9])", text.lower())
     if not match:
         raise ValueError(f"'{text}' is no GPU arch; write it as sm_86, compute_86 or 8.6")
     return int(match[1] + match[2])
@@ -50,8 +53,8 @@ def _url(text: str) -> str:
 
 
 def _distinct(values: list[T]) -> list[T]:
-    for value in values:
-        if values.count(value) > 1:
+    for value, count in Counter(values).items():
+        if count > 1:
             raise ValueError(f"{value} is listed twice; remove one")
     return values
 
@@ -166,4 +169,4 @@ def _explain(detail: Mapping[str, Any]) -> Problem:
         case "too_short":
             return place, "the list is empty; add an entry"
         case _:
-            return place, f"{detail['msg']}, not {detail['input']!r}"
+            return place, f"{detail['msg']}, not {reprlib.repr(detail['input'])}"

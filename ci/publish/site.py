@@ -1,11 +1,11 @@
 """Updates our files in a folder that may also hold the user's, such as a CNAME."""
 
-import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from ci import FactoryError
+from ci.files import put
 
 _MANIFEST = ".fusedopt-index"  # lists our files, one on each line
 
@@ -19,14 +19,14 @@ def update(site: Path, contents: Contents) -> None:
         raise FactoryError(f"{site / taken[0]} is not ours to replace; name another folder")
 
     # Listed before they are written, so that a run after an interruption knows them too.
-    _put(site / _MANIFEST, "\n".join(sorted({*ours, *contents})))
+    put(site / _MANIFEST, "\n".join(sorted({*ours, *contents})))
     for name, content in contents.items():
-        _put(site / name, content)
+        put(site / name, content)
     for name in ours.difference(contents):
         (site / name).unlink(missing_ok=True)
         with suppress(OSError):  # The folder holds more.
             (site / name).parent.rmdir()
-    _put(site / _MANIFEST, "\n".join(sorted(contents)))
+    put(site / _MANIFEST, "\n".join(sorted(contents)))
 
 
 def _own_files(site: Path) -> set[str]:
@@ -38,16 +38,3 @@ def _own_files(site: Path) -> set[str]:
     # An empty manifest is from a factory that wrote these and listed nothing.
     patterns = ("/index.html", "/simple/index.html", "/simple/*/index.html", "/simple/*/*.whl")
     return {name for name in present if any(map(Path("/", name).match, patterns))}
-
-
-def _put(path: Path, content: str | Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        if isinstance(content, Path):
-            shutil.copyfile(content, partial)
-        else:
-            partial.write_text(content, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

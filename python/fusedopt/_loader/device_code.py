@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .machine import Gpu, Machine, Version, major_minor
 
-_TARGET = re.compile(r"(?:sm|compute)_(\d+)(\d)([af]?)")
+_TARGET = re.compile(r"(?:sm|compute)_(\d{1,3})(\d)([af]?)")
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,9 @@ _CUDA_ERROR_NO_DEVICE = 100
 
 def major_minor(version: str) -> Version:
     """Returns (2, 10) for "2.10.1+cu128"."""
-    match = re.match(r"(\d+)\.(\d+)", version)
+    match = re.match(r"(\d{1,9})\.(\d{1,9})(?!\d)", version)
     if match is None:
-        raise ValueError(f"{version!r} is not a version")
+        raise ValueError(f"{version[:40]!r} is not a version")
     return int(match[1]), int(match[2])
 
 

@@ -1,8 +1,10 @@
+import resource
+import shutil
 from pathlib import Path
 
 import pytest
 
-from ci import ROOT, FactoryError, matrix
+from ci import ROOT, FactoryError, commands, matrix
 from ci.matrix import AARCH64, generated, nvcc
 
 SMALL = """\
@@ -135,6 +137,10 @@ def test_no_part_of_a_request_is_dropped_in_silence(load, names, pythons, messag
         load(SMALL).select(names, pythons)
 
 
+def aliased(value, count):
+    return f"a: &a {value}\n" + SMALL.replace("sm_61, sm_86", "*a, " * count)
+
+
 def bomb(levels, width):
     rows = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * width)}]" for n in range(1, levels)]
     return "\n".join(["a0: &a0 [x]", *rows])
@@ -148,11 +154,20 @@ def bomb(levels, width):
         pytest.param("[" * 600 + "]" * 600, ":1: nested deeper than the limit of 16", id="lists"),
         pytest.param("- " * 40_000, "deeper than the limit of 16", id="block-lists"),
         pytest.param(SMALL + "#" * 100_000, "over the limit of 100,000 bytes", id="size"),
+        pytest.param(aliased("x" * 50_000, 9000), ":1: 'xx.*limit of 200 char", id="long-value"),
+        pytest.param(f"? {'x' * 50_000}\n: [{'a, ' * 9000}]", "limit of 200", id="long-key"),
+        pytest.param(aliased("x" * 200, 9000), r"\nand 8,9\d\d more$", id="many-mistakes"),
+        pytest.param(SMALL.replace("450.80", "4" * 5000), ":2: .*limit of 200", id="driver"),
+        pytest.param(SMALL.replace("450.80", "450." + "8" * 99), "no driver version", id="patch"),
+        pytest.param(SMALL.replace("3.12", "3." + "1" * 99), "no Python version", id="python"),
+        pytest.param(f"%YAML 1.{'1' * 5000}\n---\n{SMALL}", "not valid YAML", id="directive"),
+        pytest.param(r'a: "\UFFFFFFFF"', "not valid YAML", id="escape"),
     ],
 )
 def test_a_file_past_a_limit_is_refused(load, content, message):
-    with pytest.raises(FactoryError, match=message):
+    with pytest.raises(FactoryError, match=message) as raised:
         load(content)
+    assert len(str(raised.value)) < 30_000
 
 
 def test_an_alias_may_share_a_list(load):
@@ -160,10 +175,11 @@ def test_an_alias_may_share_a_list(load):
     assert [pair.pythons for pair in load(shared).pairs()] == [("3.10", "3.11")] * 2
 
 
-def test_the_matrix_of_the_first_release_still_opens():
-    released = matrix.load(Path(__file__).with_name("released.yaml"))
-    assert len(released.wheels) == 134
-    assert released.find("cu130-torch213").torch.cxx == "20"
+@pytest.mark.parametrize(("commit", "wheels"), [("32078e3", 134), ("cfa5931", 273)])
+def test_the_matrix_of_an_earlier_release_still_opens(commit, wheels):
+    released = matrix.load(Path(__file__).with_name(f"{commit}.yaml"))
+    assert len(released.wheels) == wheels
+    assert released.find("cu130-torch213").torch.cxx == {"32078e3": "20"}.get(commit)
 
 
 def test_a_newer_toolkit_can_serve_an_old_torch(shipped):
@@ -196,3 +212,27 @@ def test_the_generated_files_follow_the_matrix(shipped, load):
         ROOT / generated.LOADER_DATA,
         ROOT / generated.MANUAL,
     }
+
+
+@pytest.mark.parametrize("room", [0, 2000])
+def test_a_full_disk_leaves_each_generated_file_whole(load, tmp_path, monkeypatch, room):
+    """A limit on the size of files cuts a write short as a full disk does."""
+    small, root = load(SMALL), tmp_path / "root"
+    for name in (generated.LOADER_DATA, generated.MANUAL):
+        (root / name).parent.mkdir(parents=True)
+        shutil.copy(ROOT / name, root / name)
+    monkeypatch.setattr(commands, "ROOT", root)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    monkeypatch.setattr(commands, "print", lambda _: None, raising=False)  # Into pytest's file.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(FactoryError, match=r"cannot write .*wheels\.\w+, which is as it was"):
+            commands.generate(small, None)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (root / generated.MANUAL).read_bytes() == (ROOT / generated.MANUAL).read_bytes()
+    whole = (ROOT / generated.LOADER_DATA).read_text(), generated.loader_data(small)
+    assert (root / generated.LOADER_DATA).read_text() in whole
+    assert not list(root.rglob("*.partial"))
+    commands.generate(small, None)
+    assert not generated.outdated(small, root)
