@@ -136,13 +136,16 @@ print(type(deepspeed.__loader__).__name__)
     assert hooked.run("-c", program).stdout == "SourceFileLoader\n"
 
 
-def test_the_first_releases_file_goes_on_working_and_can_be_renewed(environment):
+@pytest.mark.parametrize(("release", "is_stale"), [("first", True), ("second", False)])
+def test_an_earlier_releases_file_goes_on_working(environment, release, is_stale):
+    """As commits 32078e3 and cfa5931 wrote it."""
     path = environment.site_packages / FILE_NAME
-    shutil.copy(Path(__file__).parents[1] / "data" / "first-release-hook.pth", path)
+    shutil.copy(Path(__file__).parents[1] / "data" / f"{release}-release-hook.pth", path)
     put_deepspeed(environment, PROBING_PACKAGE)
     show = ("-c", "import deepspeed; print(deepspeed.compatible)")
     assert environment.run(*show).stdout == "{'needs_nvcc': False, 'needs_nothing': True}\n"
-    assert environment.hook("status").stdout.startswith(f"enabled: through {path}, which is out of")
+    status = environment.hook("status").stdout
+    assert status.startswith(f"enabled: through {path}" + (", which is out" if is_stale else "\n"))
     assert environment.hook("enable").stdout.startswith(f"enabled: through {path}\n")
 
 
