@@ -60,6 +60,9 @@ void define(py::module_& module) {
       "unpin",
       [](int device, uintptr_t memory) { cuda::unpin(device, reinterpret_cast<void*>(memory)); },
       py::call_guard<py::gil_scoped_release>());
+  module.def("address_on", [](int device, uintptr_t pinned) {
+    return uintptr_t(cuda::address_on(device, reinterpret_cast<void*>(pinned)));
+  });
 
   py::class_<cuda::HostLink>(module, "HostLink", py::module_local())
       .def(py::init([](int device, uintptr_t dock, size_t bytes) {

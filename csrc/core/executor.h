@@ -63,6 +63,7 @@ std::unique_ptr<HostLink> make_host_link(int device, void* dock, size_t bytes);
 // Pins host memory where it is. It must be unpinned before it is freed.
 void pin(int device, void* memory, size_t bytes);
 void unpin(int device, void* memory);
+void* address_on(int device, void* pinned);  // By which that GPU's kernels reach it.
 
 // Where and how kernels are launched.
 struct Queue {

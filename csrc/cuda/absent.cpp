@@ -15,6 +15,7 @@ std::unique_ptr<Executor> make_executor(const char*, Work, const Queue&) { refus
 std::unique_ptr<HostLink> make_host_link(int, void*, size_t) { refuse(); }
 void pin(int, void*, size_t) { refuse(); }
 void unpin(int, void*) { refuse(); }
+void* address_on(int, void*) { refuse(); }
 void probe(int) { refuse(); }
 Skips* lasting_skips(int) { refuse(); }
 const volatile uint32_t* watch_graph(int, void*) { refuse(); }

@@ -17,7 +17,7 @@ char* allocate_pinned(size_t bytes) {
 
 void pin(int device, void* memory, size_t bytes) {
   const DeviceGuard guard(device);
-  check(cudaHostRegister(memory, bytes, cudaHostRegisterPortable));
+  check(cudaHostRegister(memory, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped));
 }
 
 // CUDA waits for the copies that may still be using it.
@@ -25,6 +25,13 @@ void unpin(int device, void* memory) {
   const DeviceGuard guard(device);
   const BesideCaptures beside;
   check(cudaHostUnregister(memory));
+}
+
+void* address_on(int device, void* pinned) {
+  const DeviceGuard guard(device);
+  void* address;
+  check(cudaHostGetDevicePointer(&address, pinned, 0));
+  return address;
 }
 
 Skips* lasting_skips(int device) {

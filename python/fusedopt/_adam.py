@@ -60,6 +60,7 @@ class Adam(AdamRule, torch.optim.Adam):
         amp_scaling: bool | None = None,
         state_dtype: torch.dtype | str | None = None,
         state_device: torch.device | str | None = None,
+        grad_device: torch.device | str | None = None,
         step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, options_among(locals()))
@@ -93,6 +94,7 @@ class AdamW(AdamRule, torch.optim.AdamW):
         amp_scaling: bool | None = None,
         state_dtype: torch.dtype | str | None = None,
         state_device: torch.device | str | None = None,
+        grad_device: torch.device | str | None = None,
         step_in_backward: bool = False,
     ) -> None:
         if not decoupled_weight_decay:

@@ -9,6 +9,7 @@ import importlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -54,6 +55,17 @@ def is_compiling() -> bool:
 def is_in_compiled_autograd() -> bool:
     home = sys.modules.get("torch._dynamo.compiled_autograd")
     return bool(getattr(home, "in_compiled_autograd_region", False))
+
+
+def clipping_functions() -> list[tuple[ModuleType, str]]:
+    """Where torch's callers find them. From 2.6 on, an early import of the first is covered too."""
+    public, home = torch.nn.utils, torch.nn.utils.clip_grad
+    if RELEASE < (2, 6):
+        return [
+            (m, name) for m in (public, home) for name in ("clip_grad_norm_", "clip_grad_value_")
+        ]
+    by_value = [(public, "clip_grad_value_"), (home, "clip_grad_value_")]
+    return [(home, "_clip_grads_with_norm_"), (public, "clip_grads_with_norm_"), *by_value]
 
 
 def after_each_compile(callback: Callable[[], None]) -> RemovableHandle:

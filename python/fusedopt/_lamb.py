@@ -71,6 +71,7 @@ class LAMB(LayerwiseOptimizer):
         amp_scaling: bool | None = None,
         state_dtype: torch.dtype | str | None = None,
         state_device: torch.device | str | None = None,
+        grad_device: torch.device | str | None = None,
         step_in_backward: bool = False,
     ) -> None:
         super().__init__(params, options_among(locals(), ("foreach", "differentiable", "fused")))

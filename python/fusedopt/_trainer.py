@@ -159,5 +159,5 @@ def _check_step_in_backward(training_args: Any) -> None:
     if remedies := [remedy for conflict, remedy in conflicts if conflict]:
         raise ValueError(
             f"with step_in_backward=True, TrainingArguments needs {'; and '.join(remedies)}. "
-            'Or leave step_in_backward out: state_device="cpu" and 8-bit moments work without it'
+            'Or take grad_device="cpu" in its place, which allows all that and saves as much'
         )

@@ -8,6 +8,7 @@ from fusedopt.bench.harness.device import open_device
 from fusedopt.bench.step.workloads import WORKLOADS
 from fusedopt.bench.training import __main__ as training
 from fusedopt.bench.training import models, recipes
+from fusedopt.bench.training.loops import Schedule
 from fusedopt.bench.training.measurement import Bench
 
 pytest.importorskip("transformers", reason="needs the packages in requirements/frameworks.txt")
@@ -50,10 +51,21 @@ def test_recipes_are_measured_beside_the_bare_step(device, tmp_path, capfd):
     ]
 
 
+def test_passes_clipping_and_a_resume_change_no_loss(device, tmp_path):
+    bench = replace(BENCH, device=open_device(torch.device(device)), schedule=Schedule(2, 1.0))
+    [plain] = bench.measure("tiny", recipes.RECIPES["int8-master24"])
+    [parked] = replace(bench, resume_in=tmp_path).measure(
+        "tiny", recipes.RECIPES["int8-master24+host+grads"]
+    )
+    assert (parked.status, parked.losses) == ("ok", plain.losses)
+    [skipped] = bench.measure("tiny", recipes.RECIPES["master+backward"])
+    assert (skipped.status, skipped.reason) == ("skipped", "it cannot clip")
+
+
 def test_host_memory_is_each_recipes_own_peak():
-    def attach(model):
+    def attach(model, schedule):
         torch.ones(200_000_000, dtype=torch.int8)
-        return MASTER.attach(model)
+        return MASTER.attach(model, schedule)
 
     [greedy] = BENCH.measure("tiny", replace(MASTER, attach=attach))
     [modest] = BENCH.measure("tiny", MASTER)

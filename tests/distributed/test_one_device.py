@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
+from torch.nn.parallel import DistributedDataParallel
 
 import fusedopt
 from distributed.placed import Twins, all_reduces_in, unchanged, unevenly_summed
@@ -27,6 +28,9 @@ from distributed.transformer import (
     train,
 )
 from fusedopt._base.backward import applier
+from fusedopt._base.backward.parking import parker
+from optimizers.memory import late_link
+from runs import warnings_about
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +122,38 @@ def test_offloaded_sums_go_by_the_backends_that_a_group_really_has(mesh, device,
     """torch 2.6 and 2.7 describe an NCCL subgroup like this."""
     monkeypatch.setattr(dist, "get_backend_config", lambda _: "cpu:gloo,cuda:nccl")
     test_offloaded_shards(mesh, device, "lamb")
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_shards_of_gradients_are_parked(mesh, device, monkeypatch, in_backward):
+    def run(**options):
+        model = sharded(Transformer().to(device), mesh)
+        limit = None if in_backward else 0.1
+        optimizer = fusedopt.AdamW(in_groups(model), max_grad_norm=limit, **options)
+        for step in range(3):
+            with optimizer.accumulating():
+                model(batch(step, device=device)).backward()
+                model(batch(step + 10, device=device)).backward()
+            if options:
+                assert all(map(optimizer._follower._parker._garage.parked, model.parameters()))
+            train(model, optimizer, [step + 20], device=device)
+        return optimizer
+
+    if device == "cpu":
+        monkeypatch.setattr(parker, "Link", late_link.with_fresh_counts())
+    assert_same_run(run(grad_device="cpu", step_in_backward=in_backward), run(), tolerance=0)
+
+
+def test_under_ddp_nothing_is_parked_and_it_warns_once(mesh, device, monkeypatch):
+    def run(**options):
+        model = DistributedDataParallel(Transformer().to(device))
+        return train(model, fusedopt.AdamW(in_groups(model), **options), device=device)
+
+    if device == "cpu":
+        monkeypatch.setattr(parker, "Link", late_link.with_fresh_counts())
+    with warnings_about("no effect under DistributedDataParallel") as seen:
+        assert_same_run(run(grad_device="cpu"), run(), tolerance=0)
+    assert len(seen) == 1
 
 
 def test_checkpoint_continues_bit_for_bit(mesh, device, tmp_path):

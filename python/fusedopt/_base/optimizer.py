@@ -60,7 +60,7 @@ class FusedOptimizer(Optimizer):
 
     def accumulating(self) -> AbstractContextManager[None]:
         """Backward passes in here only add to the gradients, even with `step_in_backward`."""
-        return self._applier.accumulating() if self._applier else nullcontext()
+        return self._follower.accumulating() if self._follower else nullcontext()
 
     def master_params(self) -> list[Tensor]:
         """Float32 copies of the parameters, in order, with the precision of any master weights."""
@@ -86,8 +86,8 @@ class FusedOptimizer(Optimizer):
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         Optimizer.zero_grad(self, *args, **kwargs)
-        if self._applier:
-            self._applier.follow_groups()
+        if self._follower:
+            self._follower.follow_groups()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         groups.complete(param_group, self.defaults, self.param_groups)
@@ -176,7 +176,7 @@ class FusedOptimizer(Optimizer):
         self._updater = Updater(self._own_options)
         self._templates = checkpoint.Templates()
         self._claim = backward.Claim(self)
-        self._applier: backward.Applier | None = None
+        self._follower: backward.Follower | None = None
         self._has_all_groups = True
 
     def _accept(self, group: Group, defaults: Group) -> None:
@@ -191,13 +191,13 @@ class FusedOptimizer(Optimizer):
     def _follow(self, new_groups: list[Group]) -> None:
         self._updater.conveyors.state_bytes = 0
         self._claim.extend(id(param) for group in new_groups for param in group["params"])
-        if any(group.get("step_in_backward") for group in new_groups):
-            self._applier = self._applier or backward.Applier(self, self._updater, self._claim)
-            self._applier.follow_groups()
+        if backward.needs_follower(new_groups):
+            self._follower = self._follower or backward.Follower(self, self._updater, self._claim)
+            self._follower.follow_groups()
 
     def _replace(self, new_groups: list[Group], state: dict[Tensor, Any]) -> None:
-        if self._applier:
-            self._applier.drop_round()
+        if self._follower:
+            self._follower.start_afresh()
         captures = self._updater.captures
         can_replay = not captures or captures.load(self, new_groups, state, self._settings)
         self.__setstate__({"state": state, "param_groups": new_groups})
@@ -216,7 +216,7 @@ class FusedOptimizer(Optimizer):
         # GradScaler sets both for one call.
         grad_scale: Scalar | None = getattr(self, "grad_scale", None)
         found_inf: Scalar | None = getattr(self, "found_inf", None)
-        outcomes = self._applier.end_round(found_inf) if self._applier else []
+        outcomes = self._follower.before_step(found_inf) if self._follower else []
         if self._claim.may_be_overruled and self._claim.is_overruled():
             updater.warn_once(backward.OUTBID)
         params = [p if type(p := g["params"]) is list else list(p) for g in self.param_groups]

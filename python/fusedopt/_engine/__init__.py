@@ -16,7 +16,7 @@ from .errors import cause_of, describe, name_of, refused
 from .graph_memory import hold_for_graph, is_capturing, release_ended_graphs
 from .native import Entry, Group, Refusal, State
 from .outcome import Outcome, joined
-from .pinned import pinned_zeros
+from .pinned import address_on, pinned_zeros
 from .settings import Rule, Scalar, Scheme, Settings
 from .skips import SkipCounter
 from .update import Columns, Ranks, Squares, Update, has_other_ranks
@@ -37,6 +37,7 @@ __all__ = [
     "Squares",
     "State",
     "Update",
+    "address_on",
     "cause_of",
     "describe",
     "has_other_ranks",

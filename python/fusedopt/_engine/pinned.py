@@ -64,3 +64,9 @@ def pinned_zeros(models: Sequence[Tensor], gpu: int) -> list[Tensor]:
         )
         for model, start in zip(models, starts)
     ]
+
+
+def address_on(gpu: int, pinned: Tensor) -> int:
+    """By which that GPU's kernels reach it. Under WSL that is not the host's address."""
+    address: int = current_backend().address_on(gpu, pinned.data_ptr())
+    return address

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import fusedopt
@@ -252,3 +253,24 @@ def test_optimizers_can_be_made_and_dropped_in_threads():
     for thread in threads:
         thread.join()
     assert failures == []
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda params, limit: torch.nn.utils.clip_grad_norm_(iter(params), limit),
+        lambda params, limit: torch.nn.utils.clip_grad_norm_(parameters=params[0], max_norm=limit),
+        lambda params, limit: torch.nn.utils.clip_grad_value_(params, clip_value=limit),
+        pytest.param(clip_grad_norm_, marks=pytest.mark.needs_torch(2, 6)),
+    ],
+)
+def test_clipping_that_would_clip_nothing_is_refused(clip):
+    (p,), (other,) = params, others = ones(), ones()
+    optimizer = fusedopt.AdamW(params, step_in_backward=True)
+    (p + other).sum().backward()
+    with pytest.raises(RuntimeError, match=r'no gradients left to clip.*grad_device="cpu"'):
+        clip(params, 1.0)
+    assert torch.nn.utils.clip_grad_norm_(params, math.inf) == 0
+    clip(others, 0.5)
+    assert other.grad.max() <= 0.5
+    optimizer.step()

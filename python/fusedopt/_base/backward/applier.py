@@ -6,21 +6,18 @@ A round is all that lies between two calls of step(). It has at most one backwar
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ..._compat import is_in_compiled_autograd
 from ..._engine import Group, Outcome, Scalar, Settings, name_of
 from ..state import check_host_room, members_of
 from ..step import Owner, Updater
-from . import obstacles, passes
-from .claims import Claim
-from .collector import Bucket, Collector
-from .compiled import CompiledGraphs
-from .reducers import Reducers
+from . import clipping, obstacles
+from .collector import Bucket
+from .passes import Pass
+from .surroundings import Surroundings
 
 # Of gradients. An update costs the host, which can hold a backward pass up, about as long as the
 # GPU takes for this much.
@@ -32,7 +29,7 @@ _PARTLY_APPLIED = "Parameters that this backward pass reached earlier have been 
 
 
 class _Round:
-    def __init__(self, groups: list[Group], updating: passes.Pass, options: list[object]) -> None:
+    def __init__(self, groups: list[Group], updating: Pass, options: list[object]) -> None:
         self.updating, self.options = updating, options
         self.positions = {
             id(param): (number, position)
@@ -45,28 +42,11 @@ class _Round:
 
 
 class Applier:
-    def __init__(self, owner: Owner, updater: Updater, claim: Claim) -> None:
-        self._owner: Owner = weakref.proxy(owner)
-        self._updater, self._claim = updater, claim
-        updater.skips_by_tensor = True  # Earlier buckets could not be taken back.
-        self._collector = Collector(claim, self)
-        self._reducers = Reducers()
-        self._compiled = CompiledGraphs(BUCKET_BYTES)
+    def __init__(self, owner: Owner, updater: Updater, surroundings: Surroundings) -> None:
+        self._owner, self._updater, self._surroundings = owner, updater, surroundings
         self._round: _Round | None = None
         self._accumulating = 0
         self.bucket_bytes = BUCKET_BYTES
-
-    def follow_groups(self) -> tuple[list[Tensor], set[int]]:
-        """Returns the parameters that had no hook, and the ids of those that can have none."""
-        obstacles.check_trainer()
-        groups = self._owner.param_groups
-        params = [p for group in groups if group.get("step_in_backward") for p in group["params"]]
-        new, lost = self._collector.follow(params)
-        self._claim.consume(set(map(id, params)) - lost)
-        if new:
-            self._reducers.watch_for(new)
-            self._compiled.watch(params)
-        return new, lost
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -76,49 +56,29 @@ class Applier:
         finally:
             self._accumulating -= 1
 
-    def drop_round(self) -> _Round | None:
-        ended, self._round = self._round, None
-        self._collector.settle()
-        self._updater.conveyors.drain()
-        return ended
+    def drop_round(self) -> None:
+        self._round = None
 
-    def end_round(self, found_inf: Scalar | None) -> list[Outcome]:
+    def end_round(self) -> list[Outcome]:
         """For step(). Returns the outcomes of the updates so far."""
-        if passes.is_running():
-            raise RuntimeError(obstacles.STEP_IN_A_HOOK)
-        ended, warn = self.drop_round(), self._updater.warn_once
-        if found_inf is not None:
-            raise RuntimeError(f"{obstacles.SCALER}. A pass that has run stays applied.")
-        new, lost = self.follow_groups()
-        if lost:
-            warn(obstacles.OUTBID)
-        if any(param.grad is not None for param in new):
-            warn(obstacles.MISSED_A_PASS)
+        ended, self._round = self._round, None
         if ended is None:
             return []
         if ended.updating.has_ended and any(p.grad is not None for p in ended.taken.values()):
             raise RuntimeError(obstacles.GRADIENT_AGAIN)
         if self._options(*self._updater.read_options(self._owner)) != ended.options:
-            warn(obstacles.LATE_OPTION)
+            self._updater.warn_once(obstacles.LATE_OPTION)
         return ended.outcomes
 
-    def admits(self, param: Tensor, current: passes.Pass) -> bool:
-        if self._round and self._round.updating.has_failed:
-            self._round = None
-        if self._round is None:
-            if self._accumulating:
-                return False
-            if is_in_compiled_autograd():
-                self._updater.warn_once(obstacles.COMPILED_AUTOGRAD)
-                return False
-            self._round = self._begin(current)
-        active = self._round
-        if id(param) not in active.positions:
-            return False
-        if active.updating is not current or id(param) in active.taken:
-            raise RuntimeError(self._second_pass(active, param))
-        active.taken[id(param)] = param
-        return True
+    def admits(self, param: Tensor, current: Pass) -> bool:
+        try:
+            return self._admits(param, current)
+        except BaseException:
+            param.grad = None  # Or step() would apply what has been refused.
+            raise
+
+    def pause(self) -> None:
+        pass
 
     def receive(self, bucket: Bucket) -> None:
         active, groups = self._round, self._owner.param_groups
@@ -138,7 +98,23 @@ class Applier:
             for param, _ in bucket:
                 param.grad = None
 
-    def _begin(self, current: passes.Pass) -> _Round:
+    def _admits(self, param: Tensor, current: Pass) -> bool:
+        if self._round and self._round.updating.has_failed:
+            self._round = None
+        if self._round is None:
+            is_wanted = self._updater.skips_by_tensor and not self._accumulating
+            if not (is_wanted and self._surroundings.hooks_can_act("step_in_backward")):
+                return False
+            self._round = self._begin(current)
+        active = self._round
+        if id(param) not in active.positions:
+            return False
+        if active.updating is not current or id(param) in active.taken:
+            raise RuntimeError(self._second_pass(active, param))
+        active.taken[id(param)] = param
+        return True
+
+    def _begin(self, current: Pass) -> _Round:
         """Refuses all that it can before the first update."""
         groups, state, updater = self._owner.param_groups, self._owner.state, self._updater
         obstacles.check_options(groups)
@@ -146,12 +122,17 @@ class Applier:
         rates, settings = updater.read_options(self._owner)
         begun = _Round(groups, current, self._options(rates, settings))
         members = [each for each in members_of(groups, settings) if each.param.requires_grad]
-        self._reducers.refuse([m.param for m in members if id(m.param) in begun.positions])
+        params = [member.param for member in members if id(member.param) in begun.positions]
+        if reducer := self._surroundings.reducers.wrapper_of(params):
+            raise RuntimeError(
+                f"step_in_backward would update each rank before {reducer} has reduced the "
+                "gradients. Shard the model with fully_shard, or pass step_in_backward=False. "
+                "Nothing was changed."
+            )
         updater.overlap.check(groups, members)
         on_host = [member for member in members if member.scheme.on_host]
         check_host_room((m.param, m.scheme) for m in on_host if m.param not in state)
-        if self._compiled.has_large_one:
-            updater.warn_once(obstacles.COMPILED_WHOLE)
+        clipping.guard(begun)
         updater.conveyors.drain()
         updater.outcome = Outcome()
         self.bucket_bytes = BUCKET_BYTES // (_SHARE_BESIDE_A_DOCK if on_host else 1)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..._distributed import inner, is_dtensor
-from .claims import Claim
 from .hooks import Hooks
 from .passes import Pass
 
@@ -23,82 +21,87 @@ class Sink(Protocol):
     bucket_bytes: int
 
     def admits(self, param: Tensor, current: Pass) -> bool:
-        """Whether it wants this gradient. If it raises, the gradient is dropped."""
+        """Whether it wants this parameter's gradient."""
 
     def receive(self, bucket: Bucket) -> None:
         """The gradients are ready on the current stream."""
 
+    def pause(self) -> None:
+        """The pass has ended, or one that runs inside it."""
+
 
 class Collector:
-    def __init__(self, claim: Claim, sink: Sink) -> None:
-        self._claim = claim
-        self._sink: Sink = weakref.proxy(sink)
-        self._hooks = Hooks(self._on_gradient)
-        claim.on_loss = self._hooks.remove
+    """A gradient goes to the first sink that admits it. `before` runs ahead of its accumulation."""
+
+    def __init__(self, sinks: Sequence[Sink], before: Callable[[Tensor, Pass], None]) -> None:
+        self._sinks, self._before = sinks, before
+        self.hooks = Hooks(self._on_arrival, self._on_gradient)
         self._lock = threading.RLock()  # Autograd has a thread for each device.
         self._pass: Pass | None = None
         self._bucket: Bucket = []
         self._bytes = 0
-        self._stream: torch.cuda.Stream | None = None  # On which the bucket's gradients are ready.
+        self._sink = sinks[0]  # For which the bucket is...
+        self._stream: torch.cuda.Stream | None = None  # ...and on which its gradients are ready.
         self._stream_key: tuple[int, int] | None = None
         self._used_streams: set[torch.cuda.Stream] = set()
 
-    def follow(self, params: Iterable[Tensor]) -> tuple[list[Tensor], set[int]]:
-        """Returns the parameters that are new to it, and the ids of those that it has lost."""
-        wanted = {id(param): param for param in params}
-        self._claim.extend(wanted)
-        lost = self._claim.lost_among(wanted)
-        return self._hooks.keep_on(p for key, p in wanted.items() if key not in lost), lost
-
     def settle(self) -> None:
-        """Has the current streams wait for the sink. Drops what a failed pass left waiting."""
-        self._pass, self._bucket, self._bytes, self._stream_key = None, [], 0, None
-        self._stream = None
+        """Has the current streams wait for the sinks. Drops what a failed pass left waiting."""
+        self._pass, self._bucket, self._bytes = None, [], 0
         while self._used_streams:
             stream = self._used_streams.pop()
             torch.cuda.current_stream(stream.device).wait_stream(stream)
+
+    def _on_arrival(self, param: Tensor) -> None:
+        if param.grad is not None:
+            with self._lock:
+                self._before(param, self._watched_pass())
 
     def _on_gradient(self, param: Tensor) -> None:
         if param.grad is None:
             return
         with self._lock:
-            current = self._pass
-            if current is None or current.has_ended or current.has_failed:
-                current = self._pass = Pass()
-                self._bucket, self._bytes = [], 0
-            current.watch(self._flush)
-            try:
-                if self._sink.admits(param, current):
-                    self._take(param)
-            except BaseException:
-                param.grad = None  # Or step() would apply what has been refused.
-                raise
+            current = self._watched_pass()
+            for sink in self._sinks:
+                if sink.admits(param, current):
+                    return self._take(param, sink)
 
-    def _take(self, param: Tensor) -> None:
-        stream_key = _stream_key(param)
-        if stream_key != self._stream_key:
-            self._flush()
-            self._stream_key = stream_key
-            self._stream = torch.cuda.current_stream(stream_key[0]) if stream_key else None
+    def _watched_pass(self) -> Pass:
+        if self._pass is None or self._pass.has_ended or self._pass.has_failed:
+            self._pass, self._bucket, self._bytes = Pass(), [], 0
+        self._pass.watch(self._pause)
+        return self._pass
+
+    def _take(self, param: Tensor, sink: Sink) -> None:
         grad, param.grad = param.grad, None
         assert grad is not None
+        stream_key = _stream_key(param)
+        if sink is not self._sink or stream_key != self._stream_key:
+            self._flush()
+            self._sink, self._stream_key = sink, stream_key
+            self._stream = torch.cuda.current_stream(stream_key[0]) if stream_key else None
         self._bucket.append((param, grad))
         # By the whole tensor, so that every rank that holds a shard fills the same buckets.
         self._bytes += grad.numel() * grad.element_size()
-        if self._bytes >= self._sink.bucket_bytes:
+        if self._bytes >= sink.bucket_bytes:
             self._flush()
 
-    def _flush(self) -> None:
+    def _pause(self) -> None:
         with self._lock:
-            bucket, self._bucket, self._bytes = self._bucket, [], 0
-            if not bucket:
-                return
-            is_current = _stream_key(bucket[0][0]) == self._stream_key
-            with contextlib.nullcontext() if is_current else torch.cuda.stream(self._stream):
-                if self._stream is not None:
-                    self._used_streams.add(self._stream)
-                    _secure_shards(bucket, self._stream)
-                self._sink.receive(bucket)
+            self._flush()
+            for sink in self._sinks:
+                sink.pause()
+
+    def _flush(self) -> None:
+        bucket, self._bucket, self._bytes = self._bucket, [], 0
+        if not bucket:
+            return
+        is_current = _stream_key(bucket[0][0]) == self._stream_key
+        with contextlib.nullcontext() if is_current else torch.cuda.stream(self._stream):
+            if self._stream is not None:
+                self._used_streams.add(self._stream)
+                _secure_shards(bucket, self._stream)
+            self._sink.receive(bucket)
 
 
 def _stream_key(param: Tensor) -> tuple[int, int] | None:

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from ..._compat import after_each_compile, is_input_of_a_graph
 
+NEGLIGIBLE_BYTES = 192 << 20  # About what either sink holds at once anyway.
+
 
 class CompiledGraphs:
-    def __init__(self, bucket_bytes: int) -> None:
+    def __init__(self) -> None:
         self.has_large_one = False
-        self._bucket_bytes = bucket_bytes
         self._outside: list[Tensor] = []  # The parameters that are in no graph yet.
         self._all_bytes = 0
         look = weakref.WeakMethod(self._look)
@@ -37,7 +38,7 @@ class CompiledGraphs:
         sizes = sorted(_bytes_of(param) for param in self._outside if is_input_of_a_graph(param))
         self._outside = [param for param in self._outside if not is_input_of_a_graph(param)]
         # The largest gradient would exist whole in any case.
-        if sum(sizes[:-1]) > self._bucket_bytes and 2 * sum(sizes) > self._all_bytes:
+        if sum(sizes[:-1]) > NEGLIGIBLE_BYTES and 2 * sum(sizes) > self._all_bytes:
             self.has_large_one = True
 
 

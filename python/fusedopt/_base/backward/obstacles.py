@@ -9,9 +9,10 @@ from ... import _callers
 from ..._compat import require
 from ..._engine import Group
 
+TAKE_GRAD_DEVICE = 'save the same memory with grad_device="cpu" in place of step_in_backward'
 SCALER = (
     "step_in_backward cannot serve a GradScaler, which has to see every gradient before it allows "
-    "an update. Train in bf16, which needs none, or pass step_in_backward=False"
+    f"an update. Train in bf16, which needs none, or {TAKE_GRAD_DEVICE}"
 )
 STEP_IN_A_HOOK = (
     "step() was called inside a backward pass, as from a hook of your own. With step_in_backward "
@@ -35,13 +36,21 @@ OUTBID = (
     "another optimizer has some of this one's parameters too. Only the newer of the two can have "
     "step_in_backward, and if it has, it uses up their gradients and the older never updates them"
 )
+NOTHING_TO_CLIP = (
+    "there are no gradients left to clip: step_in_backward has applied them as they were. Remove "
+    f"the call, or {TAKE_GRAD_DEVICE}"
+)
+NOT_PARKED = (
+    'grad_device="cpu" has no effect under {}, which keeps gradients of its own on the GPU. '
+    "Training is not affected. To save that memory, shard the model with fully_shard"
+)
 COMPILED_AUTOGRAD = (
-    "step_in_backward saves no memory under compiled autograd, where step() does all the work. "
+    "{} saves no memory under compiled autograd, which keeps every gradient until step(). "
     "Turn that off, and compile each block of the model"
 )
 COMPILED_WHOLE = (
     "torch.compile has put most of the model into one graph, whose gradients all exist at once, "
-    "so step_in_backward saves little memory. Compile each block instead: block.compile()"
+    "so {} saves little memory. Compile each block instead: block.compile()"
 )
 
 
@@ -53,7 +62,7 @@ def check_options(groups: Sequence[Group]) -> None:
         raise ValueError(
             "step_in_backward cannot clip by max_grad_norm, which needs every gradient before the "
             "first update. Pass max_grad_norm=None, or inf to skip gradients that are not finite. "
-            'Or keep it, and save memory with state_dtype="int8" and state_device="cpu" alone'
+            f"Or keep it, and {TAKE_GRAD_DEVICE}"
         )
     if any(group.get("amp_scaling") for group in groups):
         raise ValueError(SCALER)
@@ -65,5 +74,5 @@ def check_trainer() -> None:
     if setting := _callers.setting_to_stop_clipping():
         raise RuntimeError(
             f"step_in_backward leaves no gradients for the Trainer to clip. Set {setting}, "
-            "or pass step_in_backward=False."
+            f"or {TAKE_GRAD_DEVICE}."
         )

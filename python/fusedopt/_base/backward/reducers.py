@@ -31,7 +31,7 @@ class Reducers:
     def __init__(self) -> None:
         _watch_new_modules()
         self._calls: RemovableHandle | None = None
-        self._expects_one = False
+        self._expects_one = self._is_sure = False
         self._unrelated: weakref.WeakSet[Module] = weakref.WeakSet()
 
     def watch_for(self, new_params: Sequence[Tensor]) -> None:
@@ -42,20 +42,19 @@ class Reducers:
             self._calls = global_hooks.register_module_forward_pre_hook(_notice)
             weakref.finalize(self, self._calls.remove)
 
-    def refuse(self, params: Sequence[Tensor]) -> None:
-        if self._wrapper_of(params):
+    def wrapper_of(self, params: Sequence[Tensor]) -> str | None:
+        """The class of one that has any of these. Call it once a forward pass has run."""
+        name = self._search(params)
+        if name and not self._is_sure:
             gc.collect()  # It may be garbage of an earlier run.
-            if name := self._wrapper_of(params):
-                raise RuntimeError(
-                    f"step_in_backward would update each rank before {name} has reduced the "
-                    "gradients. Shard the model with fully_shard, or pass step_in_backward=False. "
-                    "Nothing was changed."
-                )
+            name = self._search(params)
+        self._is_sure = name is not None
         if self._calls and not self._expects_one:
             self._calls.remove()
             self._calls = None
+        return name
 
-    def _wrapper_of(self, params: Sequence[Tensor]) -> str | None:
+    def _search(self, params: Sequence[Tensor]) -> str | None:
         for wrapper in _seen.copy().values():
             if wrapper not in self._unrelated:
                 if not set(map(id, params)).isdisjoint(map(id, wrapper.parameters())):

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import warnings
 
+from ..._compat import require
 from ..._engine import Group
 
 
 def check_together(options: Group) -> None:
     """What no update could run with."""
-    if options.get("state_device") and options.get("capturable"):
-        raise ValueError(
-            "state on the host cannot be captured in a CUDA graph; drop one of the two"
-        )
+    for name in "state_device", "grad_device":
+        if options.get(name) and options.get("capturable"):
+            raise ValueError(f"{name} cannot be captured in a CUDA graph; drop one of the two")
+    if options.get("grad_device"):
+        require((2, 1), "grad_device")
 
 
 def check_choice(options: Group) -> None:

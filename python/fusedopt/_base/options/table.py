@@ -47,6 +47,7 @@ OPTIONS = {
     "state_dtype": Option(None, values.state_dtype, Carried.UNLESS_GIVEN),
     "stochastic_rounding": Option(None, values.switch, Carried.UNLESS_GIVEN),
     "state_device": Option(None, values.host_or_none, Carried.NEVER, unlisted=(None,)),
+    "grad_device": _of_process(None, values.host_or_none, None),
     "step_in_backward": _of_process(False, values.switch, False),
     "amp_scaling": _of_process(None, values.switch),
     "capturable": _of_process(False, values.switch),

@@ -37,11 +37,16 @@ def is_pinned(entry: Entry) -> bool:
     return any(isinstance(v, Tensor) and v.dim() and inner(v).is_pinned() for v in entry.values())
 
 
-def check_host_room(members: Iterable[tuple[Tensor, Scheme]]) -> None:
-    needed = host_bytes(members)
+def check_host_room(members: Iterable[tuple[Tensor, Scheme]], grad_bytes: int = 0) -> None:
+    state_bytes = host_bytes(members)
+    needed = state_bytes + grad_bytes
     if needed and needed > (available := _host.available_bytes()):
+        askers = ['state_device="cpu"'] * bool(state_bytes) + ['grad_device="cpu"'] * bool(
+            grad_bytes
+        )
+        shrink = ', or shrink the state with state_dtype="int8" and master_bits=24'
         raise RuntimeError(
-            f'state_device="cpu" needs {needed / 1e9:.3g} GB of host memory, and '
-            f"{available / 1e9:.3g} GB are available. Free some, or shrink the state with "
-            'state_dtype="int8" and master_bits=24. Nothing was changed.'
+            f"{' with '.join(askers)} needs {needed / 1e9:.3g} GB of host memory, and "
+            f"{available / 1e9:.3g} GB are available. Free some{shrink * bool(state_bytes)}. "
+            "Nothing was changed."
         )

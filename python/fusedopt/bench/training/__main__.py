@@ -1,10 +1,11 @@
 """Prints the time, GPU memory and host memory of whole training steps, for each recipe.
 
 The model is transformers' Llama with random bf16 weights and gradient checkpointing, and it trains
-with AdamW on one batch again and again. A time is the median of four steps after two. GPU memory is
-torch's peak, and host memory the process's resident peak. "bare" has no optimizer, and drops each
-gradient as it arrives. In a recipe's name, +backward is step_in_backward=True and +host is
-state_device="cpu". Exits with 1 if fusedopt fails, or its loss does not fall, in any case.
+with AdamW on one batch again and again. A time is that of one pass with its share of the step: the
+median of four steps after two, over --passes. GPU memory is torch's peak, and host memory the
+process's resident peak. "bare" has no optimizer, and drops each gradient as it arrives. In a
+recipe's name, +backward is step_in_backward=True, +host is state_device="cpu" and +grads is
+grad_device="cpu". Exits with 1 if fusedopt fails, or its loss does not fall, in any case.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -24,6 +26,7 @@ from ..harness.command import Parser, Report, conduct, count
 from ..harness.device import open_device
 from ..harness.machine import describe_machine, format_device, format_software
 from .link import link_bytes_per_second
+from .loops import Schedule
 from .measurement import Bench, Result
 from .models import MODELS, Batch
 from .recipes import BARE, PEERS, RECIPES
@@ -45,8 +48,11 @@ def _run(options: argparse.Namespace) -> Iterator[Report]:
     if cap:
         total = torch.cuda.get_device_properties(device.torch).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total))
-    bench = Bench(device, options.batches, options.steps, cap or math.inf)
+    schedule = Schedule(options.passes, options.max_grad_norm)
+    bench = Bench(device, options.batches, options.steps, cap or math.inf, schedule, options.resume)
     report.update(
+        **schedule._asdict(),
+        resumes=bool(options.resume),
         gpu_cap_bytes=cap,
         link_bytes_per_second=link,
         models={name: {"parameters": MODELS[name].parameters} for name in options.models},
@@ -69,6 +75,10 @@ def format_report(report: Report) -> str:
     machine = [format_device(report)]
     if cap := report["gpu_cap_bytes"]:
         machine.append(f"capped at {cap / 1e9:g} GB")
+    if (passes := report.get("passes", 1)) > 1:
+        machine.append(f"{passes} passes a step")
+    if limit := report.get("max_grad_norm"):
+        machine.append(f"clipped at {limit:g}")
     if link := report.get("link_bytes_per_second"):
         machine.append(f"link {link / 1e9:.1f} GB/s each way at once")
     return "\n".join(
@@ -108,6 +118,14 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_filter("--recipes", RECIPES, RECIPES, "Default: all")
     parser.add_peers(PEERS, [name for name, peer in PEERS.items() if find_spec(peer.package)])
     parser.add_argument("--steps", type=count, default=4, help="timed steps. Default: %(default)s")
+    parser.add_argument("--passes", type=count, default=1, help="in a step. Default: %(default)s")
+    parser.add_argument("--max-grad-norm", type=float, metavar="NORM", help="default: no clipping")
+    parser.add_argument(
+        "--resume",
+        type=Path,
+        metavar="FOLDER",
+        help="after the first step, save fusedopt's run in this folder and resume it",
+    )
     parser.add_argument(
         "--gpu-memory", type=float, metavar="GB", help="the most that torch may take of the GPU"
     )
@@ -118,6 +136,10 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("this needs torch 2.1 or later, and: pip install transformers")
     if options.gpu_memory is not None and not (on_gpu and 0 < options.gpu_memory < math.inf):
         parser.error("--gpu-memory needs a GPU, and a number of GB above 0")
+    if options.max_grad_norm is not None and not options.max_grad_norm > 0:
+        parser.error("--max-grad-norm needs a number above 0")
+    if options.resume and not options.resume.is_dir():
+        parser.error(f"--resume: {options.resume} is not a folder")
     options.peers = parser.chosen_peers(options.peers)
     options.models = options.models or ["llama-1b" if on_gpu else "tiny"]
     usual_batches = [Batch(2, 1024), Batch(8, 1024)] if on_gpu else [Batch(2, 64)]

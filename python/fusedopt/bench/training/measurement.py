@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from ..harness.command import describe_error
 from ..harness.device import Device
 from ..step.moments import state_bytes
 from . import resident
+from .loops import Loop, Schedule
 from .models import MODELS, Batch, make_model
 from .recipes import BARE, Recipe
 
@@ -29,7 +32,7 @@ class Result:
     package: str
     status: str = "ok"  # Or "skipped" or "failed", with a reason.
     reason: str | None = None
-    ms: float | None = None
+    ms: float | None = None  # Of a pass, with its share of the step.
     gpu_bytes: int | None = None  # The peak of what torch has allocated.
     gpu_reserved_bytes: int | None = None  # The peak with torch's cache, which a cap applies to.
     host_bytes: int | None = None  # The process's resident peak.
@@ -44,6 +47,8 @@ class Bench:
     batches: Sequence[Batch]
     steps: int
     gpu_cap_bytes: float = float("inf")
+    schedule: Schedule = field(default_factory=Schedule)
+    resume_in: Path | None = None  # A folder through which to save and resume after the first step.
 
     def measure(self, model: str, recipe: Recipe) -> list[Result]:
         """All recipes share this process, so each starts with the last one's memory handed back."""
@@ -54,7 +59,7 @@ class Bench:
 
         before = resident.resident_bytes() if resident.reset_peak() else None
         self.device.reset_peak_bytes()
-        run = _Run(model, recipe, self.device)
+        run = _Run(model, recipe, self.device, self.schedule)
         for index, batch in enumerate(self.batches):
             try:
                 results[index] = self._train(run, batch, results[index], before)
@@ -67,6 +72,10 @@ class Bench:
         return results
 
     def _obstacle(self, parameters: int, recipe: Recipe) -> str | None:
+        if self.schedule.passes > 1 and not recipe.can_accumulate:
+            return "it cannot accumulate"
+        if self.schedule.max_grad_norm and not recipe.can_clip:
+            return "it cannot clip"
         if self.device.torch.type == "cuda":
             room = min(self.device.free_bytes(), self.gpu_cap_bytes)
             needs = [
@@ -77,18 +86,20 @@ class Bench:
             return "it needs a GPU"
         else:
             needs = [("host", recipe.gpu_bytes + recipe.host_bytes, available_bytes())]
-        for place, each, free in needs:
+        for kind, each, free in needs:
             if (needed := each * parameters) > free:
-                return f"needs {needed / 1e9:.1f} GB of {place} memory, and has {free / 1e9:.1f}"
+                return f"needs {needed / 1e9:.1f} GB of {kind} memory, and has {free / 1e9:.1f}"
         return None
 
     def _train(self, run: _Run, batch: Batch, result: Result, before: int | None) -> Result:
-        step = run.step_function(batch)
+        tokens = batch.tokens(run.shape, self.device.torch)
         seconds, losses = [], []
-        for _ in range(WARM_UP_STEPS + self.steps):
+        for number in range(WARM_UP_STEPS + self.steps):
+            if number == 1 and self.resume_in and run.recipe.package == "fusedopt":
+                run.save_and_resume(self.resume_in)
             self.device.synchronize()
             start = time.perf_counter()
-            loss = step()
+            loss = run.step(tokens)
             self.device.synchronize()
             seconds.append(time.perf_counter() - start)
             losses.append(loss.item())
@@ -96,12 +107,13 @@ class Bench:
         on_gpu = self.device.torch.type == "cuda"
         result = replace(
             result,
-            ms=1e3 * statistics.median(seconds[WARM_UP_STEPS:]),
+            ms=1e3 * statistics.median(seconds[WARM_UP_STEPS:]) / self.schedule.passes,
             gpu_bytes=torch.cuda.max_memory_allocated() if on_gpu else None,
             gpu_reserved_bytes=torch.cuda.max_memory_reserved() if on_gpu else None,
             host_bytes=None if before is None else resident.peak_bytes(),
             host_bytes_before=before,
-            state_bytes=sum(state_bytes(run.optimizer, place) for place in ("cpu", "cuda")) or None,
+            state_bytes=sum(state_bytes(run.loop.optimizer, kind) for kind in ("cpu", "cuda"))
+            or None,
             losses=losses,
         )
         if run.recipe is BARE or losses[-1] < losses[0]:
@@ -112,34 +124,42 @@ class Bench:
 class _Run:
     """A model and its optimizer, made on first use."""
 
-    def __init__(self, model: str, recipe: Recipe, device: Device) -> None:
+    def __init__(self, model: str, recipe: Recipe, device: Device, schedule: Schedule) -> None:
         self.shape, self.recipe, self.device = MODELS[model], recipe, device
-        self.model: Any = None
-        self.optimizer: Any = None
-        self.needs_calls = False
+        self._schedule = schedule
+        self._loop: Loop | None = None
 
-    def step_function(self, batch: Batch) -> Callable[[], torch.Tensor]:
-        if self.model is None:
-            self.model = make_model(self.shape, self.device.torch)
-            self.optimizer, self.needs_calls = self.recipe.attach(self.model)
-        tokens = batch.tokens(self.shape, self.device.torch)
+    @property
+    def loop(self) -> Loop:
+        if self._loop is None:
+            model = make_model(self.shape, self.device.torch)
+            self._loop = self.recipe.attach(model, self._schedule)
+        return self._loop
 
-        def step() -> torch.Tensor:
-            loss: torch.Tensor = self.model(input_ids=tokens, labels=tokens).loss
-            loss.backward()
-            if self.needs_calls:
-                self.optimizer.step()
-                self.optimizer.zero_grad()
-            return loss.detach()
+    def step(self, tokens: torch.Tensor) -> torch.Tensor:
+        loop, passes = self.loop, self._schedule.passes
+        for number in range(1, passes + 1):
+            loss: torch.Tensor = loop.model(input_ids=tokens, labels=tokens).loss
+            loop.backward(loss / passes, is_last=number == passes)
+        return loss.detach()
 
-        return step
+    def save_and_resume(self, folder: Path) -> None:
+        """Into a new model and optimizer, once the old ones are gone."""
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            file = Path(scratch, "checkpoint.pt")
+            torch.save([self.loop.model.state_dict(), self.loop.optimizer.state_dict()], file)
+            self.close()
+            self.device.release_cache()
+            weights, state = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+            self.loop.model.load_state_dict(weights)
+            self.loop.optimizer.load_state_dict(state)
 
     def close(self) -> None:
         self.device.synchronize()
         # torchao's hooks tie its optimizer to the parameters, and it offers no way to remove them.
-        for param in self.model.parameters() if self.model is not None else ():
+        for param in self._loop.model.parameters() if self._loop else ():
             (param._post_accumulate_grad_hooks or {}).clear()
-        self.model = self.optimizer = None
+        self._loop = None
 
 
 def _verdict(error: Exception) -> dict[str, Any]:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 import fusedopt
+
+from .loops import EngineLoop, Loop, Schedule, UsualLoop
 
 LR = 2e-5
 
@@ -19,41 +23,66 @@ LR = 2e-5
 class Recipe:
     name: str
     package: str
-    # Returns the optimizer, or None, and whether the loop must call it.
-    attach: Callable[[nn.Module], tuple[Any, bool]]
+    attach: Callable[[nn.Module, Schedule], Loop]
     gpu_bytes: float  # Per parameter, at the least. Like the next, it only decides what to skip.
     host_bytes: float = 0
     needs_gpu: bool = False
+    can_accumulate: bool = True
+    can_clip: bool = True
 
 
-def _bare(model: nn.Module) -> tuple[Any, bool]:
+def _bare(model: nn.Module, _: Schedule) -> Loop:
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
-    return None, False
+    return Loop(model)
 
 
-def _fusedopt(model: nn.Module, **options: Any) -> tuple[Any, bool]:
-    return fusedopt.AdamW(model.parameters(), lr=LR, **options), True
+def _fusedopt(model: nn.Module, schedule: Schedule, **options: Any) -> Loop:
+    options.update(lr=LR, max_grad_norm=schedule.max_grad_norm)
+    return UsualLoop(model, fusedopt.AdamW(model.parameters(), **options))
 
 
-def _torch_fused(model: nn.Module) -> tuple[Any, bool]:
-    return import_module("torch.optim").AdamW(model.parameters(), lr=LR, fused=True), True
+def _torch_fused(model: nn.Module, schedule: Schedule) -> Loop:
+    optimizer = import_module("torch.optim").AdamW(model.parameters(), lr=LR, fused=True)
+    return UsualLoop(model, optimizer, schedule.max_grad_norm)
 
 
-def _bitsandbytes(model: nn.Module) -> tuple[Any, bool]:
-    return import_module("bitsandbytes.optim").AdamW8bit(model.parameters(), lr=LR), True
+def _bitsandbytes(model: nn.Module, schedule: Schedule) -> Loop:
+    optimizer = import_module("bitsandbytes.optim").AdamW8bit(model.parameters(), lr=LR)
+    return UsualLoop(model, optimizer, schedule.max_grad_norm)
 
 
-def _flashoptim(model: nn.Module) -> tuple[Any, bool]:
+def _flashoptim(model: nn.Module, _: Schedule) -> Loop:
     flashoptim = import_module("flashoptim")
     optimizer = flashoptim.FlashAdamW(model.parameters(), lr=LR)
     flashoptim.enable_gradient_release(model, optimizer)
-    return optimizer, False
+    return Loop(model, optimizer)
 
 
-def _torchao(model: nn.Module) -> tuple[Any, bool]:
+def _torchao(model: nn.Module, _: Schedule) -> Loop:
     offload = import_module("torchao.optim").CPUOffloadOptimizer
-    return offload(model.parameters(), offload_gradients=True, lr=LR), True
+    return UsualLoop(model, offload(model.parameters(), offload_gradients=True, lr=LR))
+
+
+def _deepspeed(model: nn.Module, schedule: Schedule) -> Loop:
+    """ZeRO-2 with offload. The hook serves its CPU Adam, which then needs no compiler."""
+    fusedopt.deepspeed.enable()
+    if not dist.is_initialized():
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": schedule.passes,
+        "gradient_clipping": schedule.max_grad_norm or 0.0,
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "AdamW", "params": {"lr": LR}},
+        "zero_optimization": {
+            "stage": 2,
+            "offload_optimizer": {"device": "cpu", "pin_memory": True},
+        },
+    }
+    engine, *_ = import_module("deepspeed").initialize(model=model, config=config)
+    return EngineLoop(engine)
 
 
 # The bytes of state per parameter, and the options.
@@ -65,16 +94,19 @@ _STATES: dict[str, tuple[float, dict[str, Any]]] = {
 }
 
 
-def _ours(state: str, in_backward: bool, on_host: bool) -> Recipe:
+def _ours(state: str, in_backward: bool, on_host: bool, parks: bool) -> Recipe:
     state_bytes, options = _STATES[state]
-    name, gpu_bytes, host_bytes = state, 4 + state_bytes, 0.0
-    if in_backward:
-        name, gpu_bytes = f"{name}+backward", gpu_bytes - 2
-        options = {**options, "step_in_backward": True}
-    if on_host:
-        name, gpu_bytes, host_bytes = f"{name}+host", gpu_bytes - state_bytes, state_bytes
-        options = {**options, "state_device": "cpu"}
-    return Recipe(name, "fusedopt", partial(_fusedopt, **options), gpu_bytes, host_bytes)
+    name = state + "+backward" * in_backward + "+host" * on_host + "+grads" * parks
+    options = {
+        **options,
+        "step_in_backward": in_backward,
+        "state_device": "cpu" if on_host else None,
+        "grad_device": "cpu" if parks else None,
+    }
+    gpu_bytes = 2 + 2 * (not (in_backward or parks)) + state_bytes * (not on_host)
+    host_bytes = state_bytes * on_host + 2 * parks
+    attach = partial(_fusedopt, **options)
+    return Recipe(name, "fusedopt", attach, gpu_bytes, host_bytes, can_clip=not in_backward)
 
 
 def _by_name(*recipes: Recipe) -> dict[str, Recipe]:
@@ -84,11 +116,21 @@ def _by_name(*recipes: Recipe) -> dict[str, Recipe]:
 BARE = Recipe("bare", "torch", _bare, 2)
 _BOTH = (False, True)
 RECIPES = _by_name(
-    *(_ours(state, backward, host) for state in _STATES for host in _BOTH for backward in _BOTH)
+    *(
+        _ours(state, backward, host, parks)
+        for state in _STATES
+        for parks in _BOTH
+        for host in _BOTH
+        for backward in _BOTH
+        if state == "int8-master24" or not parks
+    )
 )
+_ONE_PASS: dict[str, Any] = {"needs_gpu": True, "can_accumulate": False, "can_clip": False}
 PEERS = _by_name(
     Recipe("torch-fused", "torch", _torch_fused, 8),
     Recipe("bitsandbytes", "bitsandbytes", _bitsandbytes, 6),
-    Recipe("flashoptim+backward", "flashoptim", _flashoptim, 5.1, needs_gpu=True),
-    Recipe("torchao+host", "torchao", _torchao, 2, host_bytes=8, needs_gpu=True),
+    Recipe("flashoptim+backward", "flashoptim", _flashoptim, 5.1, **_ONE_PASS),
+    Recipe("torchao+host", "torchao", _torchao, 2, host_bytes=8, **_ONE_PASS),
+    # Last, since its engine leaves a process group and pinned memory behind.
+    Recipe("deepspeed+host", "deepspeed", _deepspeed, 2, host_bytes=18, needs_gpu=True),
 )
