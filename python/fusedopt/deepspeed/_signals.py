@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-_SIGNALS = sorted(signal.valid_signals())
+_SIGNALS: list[int] = sorted(signal.valid_signals())
 
 
 @contextlib.contextmanager
