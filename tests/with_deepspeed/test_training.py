@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from fusedopt.deepspeed._contracts import NEWEST
 from with_deepspeed.environment import before, reserved_port, single_rank
 
 pytestmark = pytest.mark.usefixtures("_deepspeed_installed")
@@ -128,3 +129,20 @@ runpy.run_path({str(PROGRAMS / "train_mlp.py")!r})
     assert re.search(CANNOT_BUILD, output)
     assert output.count(ANNOUNCEMENT) == 1
     assert output.count("stepped\n") == 2
+
+
+def test_troubleshooting_has_the_ways_out_for_8_bit_moments(hooked):
+    if before(NEWEST):
+        pytest.skip("the manual quotes the newest release's errors")
+    hooked.run(PROGRAMS / "coded_state.py", **ON_THE_CPU, **single_rank())
+    results = json.loads((hooked.folder / "results.json").read_text())
+    manual = (Path(__file__).parents[2] / "docs" / "troubleshooting.md").read_text()
+    messages = {
+        "zero2": "expected both Adam moments or an empty state",
+        "zero3": "KeyError: 'exp_avg'",
+        "nvme": "its exp_avg_codes is not a tensor of torch.int8",
+    }
+    for name, message in messages.items():
+        assert message in results[name]["error"]
+        assert message in manual
+        assert results[name]["losses"] == pytest.approx(results[name]["expected"], rel=0.02)
