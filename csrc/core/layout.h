@@ -26,9 +26,11 @@ constexpr const char* kDTypeNames[] = {"float32", "bfloat16", "float16", "float6
 
 FUSEDOPT_ANYWHERE constexpr bool is_float(DType dtype) { return dtype <= DType::kFloat64; }
 
+// No switch or early return: nvcc turns those into longer kernels.
 FUSEDOPT_ANYWHERE constexpr int size_of(DType dtype) {
-  constexpr uint32_t kSizes = 0x8112'8224;  // A digit for each, from the right.
-  return kSizes >> 4 * int(dtype) & 15;
+  const bool is_byte = dtype == DType::kInt8 || dtype == DType::kUInt8;
+  const int narrow_size = dtype == DType::kFloat32 ? 4 : is_byte ? 1 : 2;
+  return dtype == DType::kFloat64 || dtype == DType::kInt64 ? 8 : narrow_size;
 }
 
 // Where a weight's value lives. All but the first have a file in kernel/weights.
