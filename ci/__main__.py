@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add(commands.publish, _wheelhouse)
     add(commands.upload, _upload_options, _wheelhouse)
     add(commands.lint)
+    add(commands.toolchain)
     return parser
 
 

@@ -4,10 +4,13 @@ import json
 import os
 import shlex
 import subprocess
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from pathlib import Path
+
+from packaging.version import Version
 
 from ci import ROOT, FactoryError, batch
 from ci.host import conda, engine, toolchains
@@ -169,6 +172,16 @@ def lint(matrix: Matrix, options: Namespace) -> None:
         if subprocess.call([tools / tool, *files], env=env, cwd=ROOT) != 0:
             raise FactoryError(f"{tool} found the faults above")
         print(f"{tool}: {len(files)} files are clean")
+
+
+def toolchain(matrix: Matrix, options: Namespace) -> None:
+    """Fetch the oldest toolkit that conda-forge has, with its gcc, and print their folder."""
+    cache = Cache(default_root())
+    offered = (each for each in matrix.toolkits if each.source == "conda-forge")
+    oldest = min(offered, key=lambda each: Version(each.cuda))
+    with redirect_stdout(sys.stderr):
+        folder = toolchains.without_container(cache, Log(cache.root / "toolchain.log"), oldest)
+    print(folder)
 
 
 def _selection(matrix: Matrix, options: Namespace) -> list[Target]:

@@ -44,12 +44,10 @@ _DEBIAN_IMAGE = "debian:bookworm-slim"
 def host_tools(shop: Workshop, toolkit: Toolkit) -> Mounts:
     """gcc and the native build tools. gcc's own sysroot keeps its output within glibc 2.17."""
     install = partial(conda.environment, shop.cache, shop.log)
-    target = toolkit.processor.conda
-    gcc = (f"gxx_{target} {toolkit.gcc}.*", f"sysroot_{target} 2.17.*")
     name = toolkit.processor.qualify(f"gcc-{toolkit.gcc}")
     return {
         # conda-forge's specs file would write gcc's own folder into every RPATH.
-        GCC: install(name, *gcc, mounted_at=GCC, without="lib/gcc/*/*/specs"),
+        GCC: install(name, *_gcc_specs(toolkit), mounted_at=GCC, without="lib/gcc/*/*/specs"),
         TOOLS: install("tools", *TOOL_PINS, mounted_at=TOOLS),
     }
 
@@ -107,12 +105,17 @@ def cuda(shop: Workshop, toolkit: Toolkit) -> Path:
     name = f"cuda-{toolkit.cuda}"
     if toolkit.source == "debian":
         return shop.cache.entry(name, _DEBIAN_SCRIPT, lambda folder: _debian_cuda(shop, folder))
-    specs = (f"cuda-version {toolkit.cuda}.*", "cuda-nvcc-impl", "cuda-cudart-static")
-    native = conda.environment(shop.cache, shop.log, name, *specs, mounted_at=CUDA)
+    native = conda.environment(shop.cache, shop.log, name, *_cuda_specs(toolkit), mounted_at=CUDA)
     if toolkit.processor.is_native:
         return native
     fill = partial(_cross_cuda, shop, toolkit, native)
     return shop.cache.entry(toolkit.processor.qualify(name), native.name, fill)
+
+
+def without_container(cache: Cache, log: Log, toolkit: Toolkit) -> Path:
+    """nvcc, gcc, cuobjdump, CMake and Ninja in one folder, to run on this machine itself."""
+    specs = (*_cuda_specs(toolkit), "cuda-cuobjdump", *_gcc_specs(toolkit), *TOOL_PINS)
+    return conda.environment(cache, log, f"toolchain-{toolkit.cuda}", *specs)
 
 
 def cuobjdump(cache: Cache, log: Log, toolkit: Toolkit) -> Path:
@@ -130,6 +133,15 @@ def unpack_output(shop: Workshop, folder: Path, *command: str | Path) -> None:
             shop.log.run(*command, stdout=output)
         with tarfile.open(output.name) as archive:
             archive.extractall(folder, filter="data")
+
+
+def _gcc_specs(toolkit: Toolkit) -> tuple[str, ...]:
+    target = toolkit.processor.conda
+    return f"gxx_{target} {toolkit.gcc}.*", f"sysroot_{target} 2.17.*"
+
+
+def _cuda_specs(toolkit: Toolkit) -> tuple[str, ...]:
+    return f"cuda-version {toolkit.cuda}.*", "cuda-nvcc-impl", "cuda-cudart-static"
 
 
 def _debian_cuda(shop: Workshop, folder: Path) -> None:
