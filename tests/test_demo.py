@@ -22,6 +22,7 @@ def demo(monkeypatch):
     torch.set_num_threads(threads)
 
 
+@pytest.mark.slow
 def test_every_recipe_trains(demo, capsys, device):
     runs = [name for name in demo.RECIPES if name != demo.BASELINE]
     assert demo.main([*SHORT, "--device", device, "--runs", *runs]) == 0
@@ -31,6 +32,7 @@ def test_every_recipe_trains(demo, capsys, device):
     assert len(others) == 7
 
 
+@pytest.mark.slow
 def test_seeds_are_summarized_and_give_the_same_in_parallel(demo, capsys):
     def summary(jobs):
         seeds = ["--steps", "10", "--seeds", "3", "4", "--jobs", jobs]
@@ -70,6 +72,7 @@ def test_big_model_is_gpt2_small(demo):
     assert [tuple(param.shape) for param in model.parameters()] == WORKLOADS["gpt2"].shapes
 
 
+@pytest.mark.slow
 def test_environment_borrows_the_torch_that_is_there(tmp_path):
     script = """
         set -euo pipefail

@@ -43,7 +43,13 @@ def run(page, blocks, folder):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def case(page):
+    """Each page takes a Python of its own, and seconds to import torch there."""
+    marks = () if page.name in ("README.md", "api.md") else pytest.mark.slow
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     run(page, [block for block in examples(page) if "torch.cuda" not in block], tmp_path)

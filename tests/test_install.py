@@ -14,7 +14,10 @@ import torch
 ROOT = Path(__file__).parents[1]
 BUILD_TOOLS = "ar as c++ cc g++ gcc ld make nm ranlib sh strip uname"
 
-pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+pytestmark = [
+    pytest.mark.slow,  # Each compiles the kernels from nothing, which is what it is there to try.
+    pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout"),
+]
 
 
 def run(*command, cwd, path):

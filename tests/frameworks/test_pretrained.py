@@ -56,6 +56,7 @@ def finetune_t5():
     return finetune
 
 
+@pytest.mark.slow
 def test_t5_learns_with_8_bit_moments_as_in_float32(finetune_t5):
     exact = finetune_t5(torch.float32)
     fall = exact[0] - exact[-1]
@@ -67,6 +68,7 @@ def test_t5_learns_with_8_bit_moments_as_in_float32(finetune_t5):
         assert losses[-1] == pytest.approx(exact[-1], abs=0.05 * fall), options
 
 
+@pytest.mark.slow
 def test_the_example_finetunes_a_model_by_name(example, capsys):
     finetune = example("finetune", needs="transformers")
     Path("text.txt").write_text("A wheel is built once, and installed often. " * 20, "utf-8-sig")

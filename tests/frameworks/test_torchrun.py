@@ -30,6 +30,7 @@ def printed_norms(ranks, *arguments):
     return [float(norm) for norm in re.findall(r"gradient norm (\S+)", result.stdout)]
 
 
+@pytest.mark.slow
 def test_fsdp2_example_resumes_on_fewer_ranks_and_equals_one_process(example, tmp_path):
     arguments = ["--steps=2", f"--checkpoint={tmp_path / 'checkpoint'}"]
     norms = printed_norms(2, *arguments) + printed_norms(1, *arguments)

@@ -85,6 +85,7 @@ def test_a_later_release_is_served_until_its_arithmetic_changes(contract, packag
     assert "cannot be read" in objection(contract, package, "0.100.0")
 
 
+@pytest.mark.slow
 def test_an_unknown_op_is_explained_and_an_unknown_step_is_kept(hooked, installed):
     package = hooked.folder / "deepspeed"
     shutil.copytree(installed, package)

@@ -38,6 +38,7 @@ def test_there_is_no_compiler(environment):
 
 
 @pytest.mark.usefixtures("_engine_starts")
+@pytest.mark.slow
 def test_trainer_finetunes_t5_under_zero2_offload(hooked):
     output = hooked.run(PROGRAMS / "finetune_t5.py", **ON_THE_CPU, **single_rank()).stdout
     result = json.loads((hooked.folder / "result.json").read_text())
@@ -95,6 +96,7 @@ def test_without_the_hook_the_same_script_fails(environment):
     ],
     ids=["torchrun", "accelerate"],
 )
+@pytest.mark.slow
 def test_the_hook_reaches_the_processes_of_other_launchers(hooked, launcher):
     script = hooked.folder / "script.py"
     script.write_text("import deepspeed; deepspeed.ops.op_builder.FusedAdamBuilder().load()")
@@ -103,6 +105,7 @@ def test_the_hook_reaches_the_processes_of_other_launchers(hooked, launcher):
 
 
 @pytest.mark.usefixtures("_engine_starts")
+@pytest.mark.slow
 def test_a_notebook_can_enable_it_after_a_build_has_failed(environment):
     program = f"""
 import runpy, torch, fusedopt.deepspeed

@@ -3,6 +3,7 @@ import pytest
 from factory.publish.services import DAY
 
 
+@pytest.mark.slow
 def test_scheduled_runs_bring_the_whole_matrix_without_a_refusal(world):
     files = world.build(whole=True)
     assert world.run("publish") == 0

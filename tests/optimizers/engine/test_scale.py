@@ -34,6 +34,7 @@ def memory_in_use(device):
 
 @pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="needs glibc 2.33")
 @pytest.mark.parametrize("optimizer", [fusedopt.AdamW, fusedopt.LAMB])
+@pytest.mark.slow
 def test_20000_steps_with_new_gradients_do_not_grow(device, optimizer):
     params = make_params([10, 300, 5000], device)
     optimizer = optimizer(params, max_grad_norm=1.0)
@@ -54,6 +55,7 @@ def test_20000_steps_with_new_gradients_do_not_grow(device, optimizer):
 
 
 @pytest.mark.parametrize("optimizer", [fusedopt.AdamW, fusedopt.LAMB])
+@pytest.mark.slow
 def test_more_tensors_than_16_bits_count_are_all_updated(device, optimizer):
     flat, grads = torch.ones(2, 2**16 + 99, 4, device=device)
     params = list(flat.unbind())

@@ -29,6 +29,7 @@ def run_python(*arguments, **environment):
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS[1:])
+@pytest.mark.slow
 def test_the_arithmetic_on_older_instruction_sets(isa):
     if INSTRUCTION_SETS.index(isa) <= INSTRUCTION_SETS.index(load_backend(()).cpu_isa()):
         pytest.skip("the other tests run on this one, or this CPU lacks it")
