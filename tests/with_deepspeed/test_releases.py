@@ -165,6 +165,7 @@ def test_a_version_of_any_length_is_compared():
     assert version_key("0." + "9" * 5000) > version_key(NEWEST)
 
 
+@pytest.mark.slow
 def test_an_unknown_op_is_explained_and_an_unknown_step_is_kept(hooked, installed):
     package = hooked.folder / "deepspeed"
     shutil.copytree(installed, package)
