@@ -90,8 +90,9 @@ def digest(optimizer):
     """Of every bit of the parameters and their state."""
     total = hashlib.sha256()
     for p in optimizer.param_groups[0]["params"]:
-        for _, tensor in sorted({"": p, **optimizer.state[p]}.items()):
-            flat = torch.as_tensor(tensor).detach().cpu().contiguous().reshape(-1)
+        for key, value in sorted({"": p, **optimizer.state[p]}.items()):
+            flat = torch.as_tensor(value, dtype=torch.float32 if key == "step" else None)
+            flat = flat.detach().cpu().contiguous().reshape(-1)
             total.update(flat.view(torch.uint8).numpy().tobytes())
     return total.hexdigest()[:16]
 

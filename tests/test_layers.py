@@ -52,10 +52,18 @@ def imports_in(folder):
     ("folder", "allowed"),
     [
         ("_engine", {"_loader"}),
-        ("_distributed", {"_compat", "_engine"}),
-        ("_base", {"_compat", "_distributed", "_engine", "_host"}),
-        ("deepspeed", {"_compat", "_engine", "_loader", "_text"}),
+        ("_distributed", {"_callers", "_compat", "_engine"}),
+        ("_base", {"_callers", "_compat", "_distributed", "_engine", "_host"}),
+        ("deepspeed", {"_base", "_compat", "_engine", "_loader", "_text"}),
     ],
 )
 def test_a_layer_uses_only_the_front_doors_of_those_below_it(folder, allowed):
     assert set() < imports_in(folder) <= allowed
+
+
+def test_one_file_looks_at_its_callers_and_none_at_the_heap_or_other_threads():
+    def users_of(pattern):
+        return [path.name for path in PACKAGE.rglob("*.py") if re.search(pattern, path.read_text())]
+
+    assert users_of(r"_getframe|inspect\.(stack|currentframe)") == ["_callers.py"]
+    assert users_of(r"_current_frames|gc\.get_(referrers|objects)") == []

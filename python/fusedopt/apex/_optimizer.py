@@ -71,7 +71,7 @@ class ApexOptimizer(AdamRule):
         super()._update()
 
     def _with_the_update(self, found_inf: Scalar | None) -> Sequence[partial[Any]]:
-        advances = []
+        advances: list[partial[Any]] = []
         for group in self.param_groups:
             count = group.get("step", 0)
             if not isinstance(count, Tensor):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import Columns, Entry, Group, Outcome, Rule, Scalar, Settings, State, Update
+from .._engine import Columns, Entry, Group, Outcome, Scalar, Settings, State, Update
 from ._kernels import rate_of, run, with_copies
 
 SettingsAt = Callable[[Group, float], Settings]  # For a group, at a count.
@@ -20,7 +20,7 @@ SettingsAt = Callable[[Group, float], Settings]  # For a group, at a count.
 _ONE_DTYPE = ({torch.float32}, {torch.bfloat16}, {torch.float16})
 
 
-def step_groups(optimizer: Any, rule: Rule, settings_at: SettingsAt) -> bool:
+def step_groups(optimizer: Any, settings_at: SettingsAt) -> bool:
     """For FusedAdam and FusedLion, which count by the group."""
     rates, settings, lists, counters = [], [], [], []
     for group in optimizer.param_groups:
@@ -40,10 +40,8 @@ def step_groups(optimizer: Any, rule: Rule, settings_at: SettingsAt) -> bool:
     return run(update, then=[_advancing(counters)]) is not None
 
 
-def step_on_host(
-    optimizer: Any, rule: Rule, settings_at: SettingsAt, grad_scale: float = 1.0
-) -> bool:
-    batch = CountedBatch(rule, optimizer.state, settings_at)
+def step_on_host(optimizer: Any, settings_at: SettingsAt, grad_scale: float = 1.0) -> bool:
+    batch = CountedBatch(optimizer.state, settings_at)
     for group in optimizer.param_groups:
         columns = columns_of(group)
         if not all(param.is_cpu for param in columns["param"]) or not batch.add(group, columns):
@@ -54,8 +52,8 @@ def step_on_host(
 class CountedBatch:
     """For the classes that keep a count with every parameter."""
 
-    def __init__(self, rule: Rule, state: State, settings_at: SettingsAt) -> None:
-        self._rule, self._state, self._settings_at = rule, state, settings_at
+    def __init__(self, state: State, settings_at: SettingsAt) -> None:
+        self._state, self._settings_at = state, settings_at
         self._rates: list[Scalar] = []
         self._settings: list[Settings] = []
         self._columns: list[Columns] = []

@@ -13,16 +13,13 @@ from typing import Any
 
 _OUR_MARK = "fusedopt_format"  # Every group of a fusedopt optimizer has this key.
 _RULES = {"cpu_adam": "Adam", "cpu_lion": "Lion", "cpu_adagrad": "Adagrad"}
-# DeepSpeed's classes have none of these. Master weights are no loss, since ZeRO keeps its own.
-_OPTIONS = (
-    "amsgrad",
-    "initial_accumulator_value",
-    "lr_decay",
-    "max_grad_norm",
-    "maximize",
-    "state_dtype",
-    "step_in_backward",
-)
+# DeepSpeed's classes take these, or make them needless: ZeRO keeps master weights of its own, and
+# has the state and the gradients on the host. Any other option that is set is lost.
+_NO_LOSS = {
+    *("betas", "eps", "bias_correction", "decoupled_weight_decay"),
+    *("master_weights", "master_bits", "stochastic_rounding", "seed"),
+    *("state_device", "grad_device", "amp_scaling", "capturable", "foreach", "fused"),
+}
 
 
 def warn_when_built_on_our_groups(kind: Any, op: str) -> None:
@@ -55,19 +52,16 @@ def _is_ours(group: object) -> bool:
 
 
 def _losses(group: dict[str, Any], replacement: Any, op: str) -> Iterator[str]:
-    rule = _rule_of(group)
+    from .._base import OPTIONS  # The group's optimizer has imported both.
+    from .._engine import rules
+
+    rule = rules.marked_by(group).name
     if rule != _RULES[op]:
         yield f"the {rule} rule (for {_RULES[op]}'s)"
     elif rule == "Adam" and group["weight_decay"]:
         decoupled = bool(group["decoupled_weight_decay"])
         if decoupled != bool(replacement.adam_w_mode):
             yield f"decoupled_weight_decay={decoupled}"
-    yield from (f"{name}={group[name]}" for name in _OPTIONS if group.get(name))
-
-
-def _rule_of(group: dict[str, Any]) -> str:
-    if "always_adapt" in group:
-        return "LAMB"
-    if "lr_decay" in group:
-        return "Adagrad"
-    return "Adam" if "eps" in group else "Lion"
+    for name in sorted(group.keys() & OPTIONS.keys() - _NO_LOSS):
+        if group[name] and group[name] != OPTIONS[name].default:
+            yield f"{name}={group[name]}"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import Columns, Outcome, Rule, Scalar, Settings, Update, cause_of, describe
+from .._engine import Columns, Outcome, Scalar, Settings, Update, cause_of, describe
 from ._signals import signals_deferred
 
 
@@ -40,7 +40,6 @@ def run(
 
 
 def update(
-    rule: Rule,
     lr: Scalar,
     settings: Settings,
     columns: Mapping[str, list[Tensor]],

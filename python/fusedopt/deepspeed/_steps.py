@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import Group, Scalar, Settings, rules
+from .._engine import Group, Scalar, Settings
 from ._batches import CountedBatch, columns_of, step_groups, step_on_host
 from ._ops.adagrad import CpuAdagradOp
 from ._ops.adam import CpuAdamOp, FusedAdamOp, adam_settings, divisor_for
@@ -68,7 +68,7 @@ def fused_adam(optimizer: Any, **unusual: object) -> bool:
         return adam_settings(count, *_adam_numbers(group), optimizer.adam_w_mode)
 
     is_ours = isinstance(getattr(optimizer.multi_tensor_adam, "__self__", None), FusedAdamOp)
-    return is_ours and not unusual and step_groups(optimizer, rules.ADAM, settings)
+    return is_ours and not unusual and step_groups(optimizer, settings)
 
 
 def fused_lion(optimizer: Any, **unusual: object) -> bool:
@@ -76,7 +76,7 @@ def fused_lion(optimizer: Any, **unusual: object) -> bool:
     if unusual or not isinstance(op, FusedLionOp):
         return False
     return step_groups(
-        optimizer, rules.LION, lambda group, _: op.settings(group["betas"], group["weight_decay"])
+        optimizer, lambda group, _: op.settings(group["betas"], group["weight_decay"])
     )
 
 
@@ -86,7 +86,6 @@ def cpu_adam(optimizer: Any, grad_scale: float = 1.0, **unusual: object) -> bool
         return False
     return step_on_host(
         optimizer,
-        rules.ADAM,
         lambda group, count: op.settings(optimizer.opt_id, count, *_adam_numbers(group)),
         divisor_for(grad_scale),
     )
@@ -97,7 +96,7 @@ def cpu_lion(optimizer: Any, **unusual: object) -> bool:
     if unusual or not isinstance(op, CpuLionOp):
         return False
     return step_on_host(
-        optimizer, rules.LION, lambda group, _: op.settings(group["betas"], group["weight_decay"])
+        optimizer, lambda group, _: op.settings(group["betas"], group["weight_decay"])
     )
 
 
@@ -106,7 +105,7 @@ def cpu_adagrad(optimizer: Any, **unusual: object) -> bool:
     if unusual or not isinstance(op, CpuAdagradOp):
         return False
     return step_on_host(
-        optimizer, rules.ADAGRAD, lambda group, _: op.settings(group["eps"], group["weight_decay"])
+        optimizer, lambda group, _: op.settings(group["eps"], group["weight_decay"])
     )
 
 
@@ -125,7 +124,7 @@ def fused_lamb(
     groups = optimizer.param_groups
     if grad_norms is not None or not isinstance(optimizer.fused_lamb_cuda, FusedLambOp):
         return False
-    batch = CountedBatch(rules.LAMB, optimizer.state, settings)
+    batch = CountedBatch(optimizer.state, settings)
     for number, group in enumerate(groups):
         if grads is None and output_params is None:
             columns = columns_of(group)

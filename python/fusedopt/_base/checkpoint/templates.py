@@ -28,7 +28,7 @@ _WAY_OUT = (
 
 
 class _Lent(NamedTuple):
-    count: Tensor  # Held, so that no other tensor gets its id.
+    step: Tensor  # Held, so that no other tensor gets its id.
     versions: dict[str, tuple[int, int]]  # Of each tensor, with its id.
     format: int
 

@@ -84,7 +84,7 @@ def host_or_none(name: str, value: object) -> str | None:
 
 
 def seed(name: str, value: Any) -> int:
-    if not isinstance(value, (int, Integral)) or not 0 <= value < 2**64:
+    if not isinstance(value, Integral) or not 0 <= int(value) < 2**64:
         raise ValueError(f"{name} must be an int from 0 to 2**64 - 1, not {value!r}")
     return int(value)
 

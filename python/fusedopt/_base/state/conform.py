@@ -74,8 +74,8 @@ def _count_for(dense: Tensor, step: Any, reuse: Callable[[Tensor], Tensor | None
     count = count_from(step)
     dtype = torch.float32 if dense.is_cpu and count < LAST_FLOAT32_COUNT else torch.float64
     kept = reuse(step) if type(step) is Tensor and step.dim() == 0 else None
-    fits = kept is step and (step.dtype, step.device) == (dtype, dense.device)
-    if kept is not None and fits and not kept.is_neg():
+    form = dtype, dense.device, False
+    if kept is not None and kept is step and (kept.dtype, kept.device, kept.is_neg()) == form:
         return kept
     return torch.full((), count, dtype=dtype, device=dense.device)
 

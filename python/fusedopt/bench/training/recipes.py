@@ -69,7 +69,8 @@ def _deepspeed(model: nn.Module, schedule: Schedule) -> Loop:
     fusedopt.deepspeed.enable()
     if not dist.is_initialized():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        store = vars(dist)["HashStore"]()  # It needs no network.
+        dist.init_process_group("nccl", store=store, rank=0, world_size=1)
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": schedule.passes,

@@ -43,7 +43,7 @@ class CpuAdagradOp(Op):
     ) -> int:
         check_copy(param, copy)
         columns = {"param": [param], "grad": [grad], "exp_avg_sq": [exp_avg_sq]}
-        update(rules.ADAGRAD, lr, self.settings(eps, weight_decay), columns)
+        update(lr, self.settings(eps, weight_decay), columns)
         write_copy(param, copy)
         return 0
 

@@ -66,7 +66,7 @@ class FusedAdamOp(Op):
         settings = adam_settings(
             step, (beta1, beta2), eps, weight_decay, bias_correction, decoupled
         )
-        update(rules.ADAM, lr, settings, columns)
+        update(lr, settings, columns)
 
 
 class CpuAdamOp(Op):
@@ -117,7 +117,7 @@ class CpuAdamOp(Op):
             optimizer, step, (beta1, beta2), eps, weight_decay, bias_correction
         )
         columns = columns_for(param, grad, exp_avg, exp_avg_sq, copy)
-        update(rules.ADAM, lr, settings, columns, divisor_for(grad_factor))
+        update(lr, settings, columns, divisor_for(grad_factor))
         return 0
 
     # These are the same function without its last arguments.

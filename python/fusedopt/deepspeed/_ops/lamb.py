@@ -71,4 +71,4 @@ class FusedLambOp(Op):
         settings = lamb_settings(step, betas, eps, weight_decay, bias_correction, bounds, eps_mode)
         wanted_copy = copy if is_16_bit_copy(copy) else None
         columns = columns_for(param, grad, exp_avg, exp_avg_sq, wanted_copy)
-        return update(rules.LAMB, lr, settings, columns, grad_scale).trust_ratios
+        return update(lr, settings, columns, grad_scale).trust_ratios

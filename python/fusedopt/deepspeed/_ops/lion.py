@@ -37,7 +37,7 @@ class FusedLionOp(Op):
     ) -> None:
         grads, params, exp_avg = tensor_lists
         columns = {"param": params, "grad": grads, "exp_avg": exp_avg}
-        update(rules.LION, lr, self.settings((beta1, beta2), weight_decay), columns)
+        update(lr, self.settings((beta1, beta2), weight_decay), columns)
 
     def settings(self, betas: Sequence[float], decay: float) -> Settings:
         return _settings(betas, float(decay or 0), sign_of_zero=-1.0)
@@ -77,7 +77,7 @@ class CpuLionOp(Op):
     ) -> int:
         check_copy(param, copy)
         columns = {"param": [param], "grad": [grad], "exp_avg": [exp_avg]}
-        update(rules.LION, lr, self.settings((beta1, beta2), weight_decay), columns)
+        update(lr, self.settings((beta1, beta2), weight_decay), columns)
         write_copy(param, copy)
         return 0
 
