@@ -37,7 +37,7 @@ def assert_trains_as_one_process(model, name, share):
     assert_same_run(optimizer, reference)
     assert name == "adamw" or optimizer.grad_norm > MAX_GRAD_NORM
     for param in model.parameters():
-        for moment in map(optimizer.state[param].get, optimizer._rule.moments):
+        for moment in map(optimizer.state[param].get, optimizer._rule.keys):
             assert getattr(moment, "placements", None) == getattr(param, "placements", None)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -16,7 +17,15 @@ from .._distributed import is_elsewhere
 from .._engine import Group, Rule, Scalar, Scheme, Settings
 from . import backward, checkpoint, groups, options
 from .scaling import HandlesScaling
-from .state import check_can_be_coded, install, master_value, members_of, mended, scheme_for
+from .state import (
+    CodedEntry,
+    check_can_be_coded,
+    install,
+    master_value,
+    members_of,
+    mended,
+    scheme_for,
+)
 from .step import STALE_GRAPH, Updater, wrapped_step
 
 Params = Union[Iterable[Tensor], Iterable[dict[str, Any]], Iterable[tuple[str, Tensor]]]
@@ -190,6 +199,8 @@ class FusedOptimizer(Optimizer):
 
     def _follow(self, new_groups: list[Group]) -> None:
         self._updater.conveyors.state_bytes = 0
+        if isinstance(self.state, defaultdict) and any(g.get("state_dtype") for g in new_groups):
+            self.state.default_factory = CodedEntry
         self._claim.extend(id(param) for group in new_groups for param in group["params"])
         if backward.needs_follower(new_groups):
             self._follower = self._follower or backward.Follower(self, self._updater, self._claim)

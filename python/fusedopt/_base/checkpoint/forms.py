@@ -35,16 +35,20 @@ class _SpreadEntry(dict[str, Any]):
 
 def saved_form(param: Tensor, entry: Entry, for_any_sharding: bool) -> Entry:
     is_coded = codes.HEADERS in entry and not codes.fault_of(entry)
+    if isinstance(entry, codes.CodedEntry):
+        entry = dict(entry)
     if is_fsdp1s(param):
         return _in_float32(entry, is_coded)
     if is_coded and for_any_sharding:
         # Whoever trains with 8-bit moments has no room on the GPU for a header for each element,
         # and torch wants all of a state on one device.
         entry = _spread({key: _on_host(key, value) for key, value in entry.items()})
+        # It cannot load the int of an earlier checkpoint into a tensor.
+        entry[codes.LENGTH] = param.numel()
     elif is_coded and is_dtensor(param):
         entry = _SpreadEntry(_spread(entry))
     elif is_coded:
-        entry = _with_order(dict(entry))
+        entry = _with_order(entry)
     remainder = entry.get(REMAINDER.key)
     if for_any_sharding and is_distributed() and isinstance(remainder, Tensor):
         # Neither NCCL nor gloo carries int16.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 from ..state.formats import codes
@@ -9,7 +10,9 @@ from .groups import FORMAT_KEY, NEWEST_FORMAT
 
 
 def marked(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {**attributes, FORMAT_KEY: NEWEST_FORMAT}
+    # So that it names no private class.
+    state = defaultdict(dict, attributes["state"])
+    return {**attributes, "state": state, FORMAT_KEY: NEWEST_FORMAT}
 
 
 def upgraded(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from ..state import StateError
 from ..state.arrays import real_of
 from ..state.formats import codes, weights
 from .groups import FORMAT_KEY
+from .structure import MOMENTS
 
 _WAY_OUT = (
     "torch.distributed.checkpoint loads only into the format that an optimizer has. Make this one "
@@ -59,7 +60,7 @@ class Templates:
         self, entry: Entry, saved: Group, scheme: Scheme, warn: Callable[[str], None]
     ) -> Entry:
         """Without the arrays that may be missing and got no values. Raises for any others."""
-        keys = [key for key in scheme.elementwise_keys if key in entry]
+        keys = [key for key in entry if key in MOMENTS or key in scheme.elementwise_keys]
         unfilled = [key for key in keys if self._is_unfilled(entry, key)]
         for key in unfilled:
             if key not in (*scheme.weight_keys, *scheme.optional_keys):

@@ -3,6 +3,7 @@
 from .arrays import StateError, check_can_be_coded, scheme_for
 from .conform import LAST_FLOAT32_COUNT, conformed, count_from
 from .extent import NO_MEMORY, lacks_memory, span_of
+from .formats.codes import CodedEntry
 from .host_room import check_host_room, host_bytes
 from .masters import master_value
 from .mend import Member, install, members_of, mended
@@ -10,6 +11,7 @@ from .mend import Member, install, members_of, mended
 __all__ = [
     "LAST_FLOAT32_COUNT",
     "NO_MEMORY",
+    "CodedEntry",
     "Member",
     "StateError",
     "check_can_be_coded",

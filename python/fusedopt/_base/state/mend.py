@@ -60,7 +60,7 @@ def install(entries: Iterable[tuple[Member, Entry]], state: State) -> None:
     """Users hold on to entries, so those stay the same objects, and whole at every moment."""
     for (_, param, scheme, _), new in entries:
         entry = state.get(param)
-        if entry is None or not (entry or type(entry) is type(new)):
+        if entry is None:
             state[param] = new
             continue
         carry_low_bits(param, entry, new, scheme)
