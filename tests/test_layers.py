@@ -54,7 +54,7 @@ def imports_in(folder):
         ("_engine", {"_loader"}),
         ("_distributed", {"_callers", "_compat", "_engine"}),
         ("_base", {"_callers", "_compat", "_distributed", "_engine", "_host"}),
-        ("deepspeed", {"_base", "_compat", "_engine", "_loader", "_text"}),
+        ("deepspeed", {"_base", "_compat", "_engine", "_hooks", "_loader", "_text"}),
     ],
 )
 def test_a_layer_uses_only_the_front_doors_of_those_below_it(folder, allowed):

@@ -11,7 +11,6 @@ from importlib import metadata
 from pathlib import Path
 
 from fusedopt.deepspeed._recognition import version_key
-from fusedopt.deepspeed._startup import FILE_NAME
 
 # All that is on the PATH: what DeepSpeed and its dependencies call to look at the machine.
 TOOLS = ["bash", "df", "env", "file", "hostname", "lscpu", "nvidia-smi", "sh", "uname", "which"]
@@ -63,11 +62,11 @@ class Environment:
 
 
 def _lines_that_share_packages():
-    """This Python's folders and .pth files, less a hook that the developer may have enabled."""
+    """This Python's folders and .pth files, less the hooks that the developer may have enabled."""
     yield from (path for path in sys.path if Path(path).name in ("site-packages", "dist-packages"))
     for folder in site.getsitepackages():
         for path in sorted(Path(folder).glob("*.pth")):
-            if path.name != FILE_NAME:
+            if path.name not in ("fusedopt_deepspeed.pth", "fusedopt_transformers.pth"):
                 yield f"import site; site.addpackage({folder!r}, {path.name!r}, None)"
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import fusedopt
-from fusedopt.deepspeed._startup import FILE_NAME
 from with_deepspeed.environment import Environment
 
-IS_ACTIVE = "import deepspeed, fusedopt.deepspeed._hook as hook; print(hook.is_active())"
+FILE_NAME = "fusedopt_deepspeed.pth"
+IS_ACTIVE = "import deepspeed, fusedopt.deepspeed._hook as hook; print(hook.HOOK.is_active())"
 
 # Like DeepSpeed from 0.14.1 to 0.19.4 on a host with a GPU and no toolkit.
 PROBING_PACKAGE = {
@@ -136,8 +136,8 @@ print(type(deepspeed.__loader__).__name__)
     assert hooked.run("-c", program).stdout == "SourceFileLoader\n"
 
 
-@pytest.mark.parametrize(("release", "is_stale"), [("first", True), ("second", False)])
-def test_an_earlier_releases_file_goes_on_working(environment, release, is_stale):
+@pytest.mark.parametrize("release", ["first", "second"])
+def test_an_earlier_releases_file_goes_on_working(environment, release):
     """As commits 32078e3 and cfa5931 wrote it."""
     path = environment.site_packages / FILE_NAME
     shutil.copy(Path(__file__).parents[1] / "data" / f"{release}-release-hook.pth", path)
@@ -145,7 +145,7 @@ def test_an_earlier_releases_file_goes_on_working(environment, release, is_stale
     show = ("-c", "import deepspeed; print(deepspeed.compatible)")
     assert environment.run(*show).stdout == "{'needs_nvcc': False, 'needs_nothing': True}\n"
     status = environment.hook("status").stdout
-    assert status.startswith(f"enabled: through {path}" + (", which is out" if is_stale else "\n"))
+    assert status.startswith(f"enabled: through {path}, which is out of date")
     assert environment.hook("enable").stdout.startswith(f"enabled: through {path}\n")
 
 

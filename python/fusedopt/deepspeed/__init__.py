@@ -4,7 +4,7 @@
 for one process. Neither imports torch or DeepSpeed.
 """
 
-from ._hook import enable
-from ._status import Status, status
+from .._hooks import Status
+from ._hook import enable, status
 
 __all__ = ["Status", "enable", "status"]

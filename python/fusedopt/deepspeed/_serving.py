@@ -10,10 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .._hooks import Switch
 from . import _builders
 from ._contracts import NEWEST, OLDEST, Contract
+from ._hook import HOOK
 from ._recognition import contracts_of, objection, step_digest
-from ._switch import VARIABLE, Switch, read_switch
 
 _log = logging.getLogger("fusedopt")
 
@@ -57,7 +58,7 @@ def _choose(package: Path, version: str, device: str) -> list[Contract]:
             _log.warning(_declined(contract, version, "its classes are not where they used to be"))
             continue
         reason = objection(contract, package, version)
-        if reason and read_switch() is not Switch.FORCE:
+        if reason and HOOK.switch() is not Switch.FORCE:
             for builder in builders:
                 _explain_on_load(builder, _declined(contract, version, reason))
         else:
@@ -120,5 +121,5 @@ def _declined(contract: Contract, version: str, reason: str) -> str:
     return (
         f"fusedopt does not serve the {contract.op} op of DeepSpeed {version}: {reason}. "
         f"Upgrade fusedopt, or install a DeepSpeed from {OLDEST} to {NEWEST}. "
-        f"If you know that the op has not changed, set {VARIABLE}=force."
+        f"If you know that the op has not changed, set {HOOK.variable}=force."
     )

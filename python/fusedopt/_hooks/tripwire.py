@@ -1,4 +1,4 @@
-"""Calls `enable()` when DeepSpeed is first imported. This text becomes the .pth file.
+"""Calls a hook's `enable()` when its package is first imported. This text becomes the .pth file.
 
 It runs at every start of Python, before sys.path is complete, and stays behind when fusedopt is
 upgraded or uninstalled. So it imports nothing until it trips, and relies on one public name.
@@ -11,13 +11,18 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
 
-class FusedoptTripwire:
+class Tripwire:
+    """Not FusedoptTripwire: the files of earlier releases remove every finder of that name."""
+
+    def __init__(self, package: str) -> None:
+        self.fusedopt_awaits = package
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
         """Finders run under the lock of all imports, so importing here could deadlock."""
-        finders: list[object] = [*sys.meta_path]
-        if name != "deepspeed" or self not in finders:
+        if name != self.fusedopt_awaits:
             return None
-        for finder in finders[finders.index(self) + 1 :]:
+        finders: list[object] = [*sys.meta_path]
+        for finder in finders[finders.index(self) + 1 :] if self in finders else ():
             if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
                 if spec.loader and spec.origin:
                     spec.loader = EnablingLoader(spec.loader)
@@ -33,16 +38,17 @@ class EnablingLoader:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def create_module(self, spec: "ModuleSpec") -> object:
+        from importlib import import_module
         from importlib.util import find_spec
 
         try:
-            from fusedopt.deepspeed import enable
+            hook = import_module(f"fusedopt.{spec.name}")
         except ImportError:
             pass
         else:
-            enable()
+            hook.enable()
         # A new list, because another thread may be walking the old one.
-        sys.meta_path = [f for f in sys.meta_path if type(f).__name__ != "FusedoptTripwire"]
+        sys.meta_path = [f for f in sys.meta_path if getattr(f, "fusedopt_awaits", "") != spec.name]
         found = find_spec(spec.name)
         self._loader = spec.loader = found.loader if found else None
         return spec.loader and spec.loader.create_module(spec)

@@ -1,4 +1,4 @@
-"""The .pth file through which every Python process of an environment gets the hook."""
+"""The .pth file through which every Python process of an environment gets a hook."""
 
 from __future__ import annotations
 
@@ -8,29 +8,31 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-FILE_NAME = "fusedopt_deepspeed.pth"
+
+def file_name(package: str) -> str:
+    return f"fusedopt_{package}.pth"
 
 
-def installed_files() -> list[Path]:
+def installed_files(package: str) -> list[Path]:
     """The copies that this Python reads when it starts."""
     folders = dict.fromkeys([*map(Path, site.getsitepackages()), *_user_site()])
-    return [folder / FILE_NAME for folder in folders if os.path.isfile(folder / FILE_NAME)]
+    return list(filter(os.path.isfile, (folder / file_name(package) for folder in folders)))
 
 
-def renewal(path: Path) -> str | None:
+def renewal(package: str, path: Path) -> str | None:
     """The command that replaces a file from another release of fusedopt, if this is one."""
-    if path.read_bytes() == _text().encode():
+    if path.read_bytes() == _text(package).encode():
         return None
-    return "python -m fusedopt.deepspeed enable" + " --user" * (path.parent in _user_site())
+    return f"python -m fusedopt.{package} enable" + " --user" * (path.parent in _user_site())
 
 
-def install(for_user: bool) -> None:
+def install(package: str, for_user: bool) -> None:
     """Writes the file into the environment, or into the user's own site folder if it must."""
     folders = [*([] if for_user else [Path(sysconfig.get_path("purelib"))]), *_user_site()]
     failures = []
     for folder in folders:
         try:
-            _write(folder / FILE_NAME, _text())
+            _write(folder / file_name(package), _text(package))
             return
         except OSError as error:
             failures.append(f"cannot write to {folder} ({error.strerror})")
@@ -43,11 +45,11 @@ def _user_site() -> list[Path]:
     return [Path(site.getusersitepackages())] if site.ENABLE_USER_SITE else []
 
 
-def _text() -> str:
-    source = Path(__file__).with_name("_tripwire.py").read_text(encoding="utf-8")
-    source += "sys.meta_path.insert(0, FusedoptTripwire())\n"
+def _text(package: str) -> str:
+    source = Path(__file__).with_name("tripwire.py").read_text(encoding="utf-8")
+    source += f"sys.meta_path.insert(0, Tripwire({package!r}))\n"
     return (
-        "# Lets fusedopt serve DeepSpeed's ops. To undo: python -m fusedopt.deepspeed disable\n"
+        f"# fusedopt's hook for {package}. To undo: python -m fusedopt.{package} disable\n"
         f"import sys; exec({source!a}, {{'__name__': 'fusedopt_tripwire'}})\n"
     )
 
