@@ -2,5 +2,6 @@
 
 from .optimizer import FusedOptimizer, Params
 from .options import OPTIONS, options_among
+from .state import has_host_state
 
-__all__ = ["OPTIONS", "FusedOptimizer", "Params", "options_among"]
+__all__ = ["OPTIONS", "FusedOptimizer", "Params", "has_host_state", "options_among"]

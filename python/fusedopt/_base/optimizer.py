@@ -16,7 +16,15 @@ from .._distributed import is_elsewhere
 from .._engine import Group, Rule, Scalar, Scheme, Settings
 from . import backward, checkpoint, groups, options
 from .scaling import HandlesScaling
-from .state import check_can_be_coded, install, master_value, members_of, mended, scheme_for
+from .state import (
+    check_can_be_coded,
+    install,
+    master_value,
+    members_of,
+    mended,
+    restrain_movers,
+    scheme_for,
+)
 from .step import STALE_GRAPH, Updater, wrapped_step
 
 Params = Union[Iterable[Tensor], Iterable[dict[str, Any]], Iterable[tuple[str, Tensor]]]
@@ -191,6 +199,8 @@ class FusedOptimizer(Optimizer):
     def _follow(self, new_groups: list[Group]) -> None:
         self._updater.conveyors.state_bytes = 0
         self._claim.extend(id(param) for group in new_groups for param in group["params"])
+        if any(group.get("state_device") for group in new_groups):
+            restrain_movers()
         if backward.needs_follower(new_groups):
             self._follower = self._follower or backward.Follower(self, self._updater, self._claim)
             self._follower.follow_groups()

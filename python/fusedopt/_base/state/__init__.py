@@ -6,6 +6,7 @@ from .extent import NO_MEMORY, lacks_memory, span_of
 from .host_room import check_host_room, host_bytes
 from .masters import master_value
 from .mend import Member, install, members_of, mended
+from .movers import has_host_state, restrain_movers
 
 __all__ = [
     "LAST_FLOAT32_COUNT",
@@ -16,12 +17,14 @@ __all__ = [
     "check_host_room",
     "conformed",
     "count_from",
+    "has_host_state",
     "host_bytes",
     "install",
     "lacks_memory",
     "master_value",
     "members_of",
     "mended",
+    "restrain_movers",
     "scheme_for",
     "span_of",
 ]
