@@ -8,6 +8,9 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 import fusedopt
 
+# Or once for the whole environment: python -m fusedopt.transformers enable
+fusedopt.transformers.enable()
+
 
 def make_trainer(output_dir: str = "trainer-output", steps: int = 60, **more: Any) -> Trainer:
     set_seed(0)
@@ -15,16 +18,12 @@ def make_trainer(output_dir: str = "trainer-output", steps: int = 60, **more: An
         vocab_size=256, n_embd=64, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0
     )
     excerpts = torch.tensor(list(topics["types"].encode())).unfold(0, 64, 64)
-    arguments = TrainingArguments(
-        output_dir, max_steps=steps, learning_rate=3e-3, logging_steps=0.1, save_steps=0.5, **more
-    )
+    # The name takes the rate, betas, eps, weight decay and optim_args from the arguments.
+    settings = {"optim": "fusedopt_adamw", "logging_steps": 0.1, "save_steps": 0.5, **more}
     return Trainer(
         GPT2LMHeadModel(config),
-        arguments,
+        TrainingArguments(output_dir, max_steps=steps, learning_rate=3e-3, **settings),
         train_dataset=[{"input_ids": tokens, "labels": tokens} for tokens in excerpts],
-        # It takes the rate, betas, eps, weight decay and optim_args from the arguments. The Trainer
-        # still clips, and exempts biases and norms from weight decay.
-        optimizer_cls_and_kwargs=fusedopt.for_trainer(arguments, "AdamW"),
     )
 
 

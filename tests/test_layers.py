@@ -55,6 +55,7 @@ def imports_in(folder):
         ("_distributed", {"_callers", "_compat", "_engine"}),
         ("_base", {"_callers", "_compat", "_distributed", "_engine", "_host"}),
         ("deepspeed", {"_base", "_compat", "_engine", "_hooks", "_loader", "_text"}),
+        ("transformers", {"_base", "_compat", "_hooks"}),
     ],
 )
 def test_a_layer_uses_only_the_front_doors_of_those_below_it(folder, allowed):

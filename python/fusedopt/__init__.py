@@ -1,18 +1,18 @@
 """Fused optimizers for PyTorch, compiled ahead of time.
 
 Names load on first use. So importing this package does not import torch, `fusedopt.info` works
-when torch is broken, and the DeepSpeed hook adds nothing to Python's start.
+when torch is broken, and the hooks add nothing to Python's start.
 """
 
 TYPE_CHECKING = False  # Importing typing for it would cost more than all the rest.
 if TYPE_CHECKING:
-    from . import apex, deepspeed
+    from . import apex, deepspeed, transformers
     from ._adagrad import Adagrad
     from ._adam import Adam, AdamW
     from ._lamb import LAMB
     from ._lion import Lion
     from ._loader import BackendError
-    from ._trainer import for_trainer
+    from .transformers._options import for_trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "apex",
     "deepspeed",
     "for_trainer",
+    "transformers",
 ]
 
 _HOMES = {
@@ -34,7 +35,7 @@ _HOMES = {
     "LAMB": "_lamb",
     "Lion": "_lion",
     "BackendError": "_loader",
-    "for_trainer": "_trainer",
+    "for_trainer": "transformers._options",
 }
 
 

@@ -54,3 +54,18 @@ def switch_to_torch(monkeypatch):
             return loss
 
     return lambda: monkeypatch.setattr(fusedopt, "AdamW", ClippedAdamW)
+
+
+@pytest.fixture
+def named_trainer(example, device, reset_accelerate):
+    """Makes the example's Trainer on the test's device, with a small batch, logging every step."""
+    script = example("with_trainer", needs="transformers")
+
+    def make(optim, folder="output", steps=4, dtype=torch.float32, **settings):
+        reset_accelerate()
+        usual = {"use_cpu": device == "cpu", "per_device_train_batch_size": 2, "logging_steps": 1}
+        trainer = script.make_trainer(folder, steps, optim=optim, report_to=[], **usual | settings)
+        trainer.model.to(dtype)
+        return trainer
+
+    return make

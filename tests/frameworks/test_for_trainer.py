@@ -46,6 +46,7 @@ def test_options_come_before_the_trainers_settings(arguments):
         "state_dtype=int8,master_weights=True,betas=(0.9,0.95),eps=1e-6,amp_scaling=None",
         " state_dtype = torch.int8, master_weights=true, betas=[0.9, 0.95],\neps=.000001, ",
         "eps=1E-6,betas=(.9, .95),state_dtype='int8',master_weights=yes,amp_scaling=none",
+        {"eps": "1e-6", "betas": [0.9, 0.95], "state_dtype": "int8", "master_weights": True},
     ],
 )
 def test_optim_args_as_people_type_them(arguments, text):
@@ -111,6 +112,10 @@ def test_deepspeed_may_not_set_the_optimizer_aside(arguments):
         fusedopt.for_trainer(with_config(), step_in_backward=True)
     with pytest.raises(ValueError, match='has an "optimizer" block'):
         fusedopt.for_trainer(with_config(optimizer={"type": "AdamW"}))
+    offload = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}
+    with pytest.raises(ValueError, match='add "zero_force_ds_cpu_optimizer": false'):
+        fusedopt.for_trainer(with_config(**offload))
+    assert fusedopt.for_trainer(with_config(**offload, zero_force_ds_cpu_optimizer=False))
 
 
 def test_the_arguments_come_first():
@@ -121,5 +126,5 @@ def test_the_arguments_come_first():
 def test_the_name_imports_neither_torch_nor_transformers():
     script = "import sys; from fusedopt import for_trainer; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "fusedopt._trainer" in modules
+    assert "fusedopt.transformers._options" in modules
     assert not {"torch", "transformers"} & set(modules)

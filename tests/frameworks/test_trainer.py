@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer picks its own device, so these run on a GPU where there is one."""
+"""Training through `for_trainer`. The Trainer picks its device: a GPU where there is one."""
 
 import pytest
 import torch
@@ -10,7 +10,14 @@ SETTINGS = {"adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-3, "weight_
 
 @pytest.fixture
 def make_trainer(example):
-    return example("with_trainer", needs="transformers").make_trainer
+    script = example("with_trainer", needs="transformers")
+
+    def make(*args, **settings):
+        trainer = script.make_trainer(*args, **{**settings, "optim": "adamw_torch"})
+        trainer.optimizer_cls_and_kwargs = fusedopt.for_trainer(trainer.args)
+        return trainer
+
+    return make
 
 
 def losses(trainer, **options):
@@ -23,7 +30,7 @@ def test_trains_as_with_the_trainers_own_adamw(make_trainer):
     ours = losses(trainer)
     assert type(trainer.optimizer.optimizer) is fusedopt.AdamW
     assert ours[-1] < 0.9 * ours[0]
-    theirs = make_trainer(steps=10, optim="adamw_torch", **SETTINGS)
+    theirs = make_trainer(steps=10, **SETTINGS)
     theirs.optimizer_cls_and_kwargs = None
     assert ours == pytest.approx(losses(theirs), rel=1e-4)
     assert type(theirs.optimizer.optimizer) is torch.optim.AdamW

@@ -30,7 +30,7 @@ def _labelled(label: str, lines: Sequence[str]) -> list[list[str]]:
 
 
 def _environment(report: Report) -> str:
-    torch, driver, cpu, hook = (report[key] for key in ("torch", "driver", "cpu", "deepspeed"))
+    torch, driver, cpu = (report[key] for key in ("torch", "driver", "cpu"))
     kernels = f"; has {cpu['isa']}, using the {cpu['kernels']} kernels" if cpu["kernels"] else ""
     return format_table(
         [
@@ -40,9 +40,14 @@ def _environment(report: Report) -> str:
             ["torch", _torch(torch["version"], torch) if torch else "cannot be imported"],
             ["driver", f"supports CUDA {driver['cuda']}" if driver else "none"],
             ["CPU", f"{cpu['name']}{kernels}"],
-            ["DeepSpeed hook", f"{'on' if hook['enabled'] else 'off'}; {hook['detail']}"],
+            ["DeepSpeed hook", _hook(report["deepspeed"])],
+            ["Trainer hook", _hook(report["transformers"])],
         ]
     )
+
+
+def _hook(status: Report) -> str:
+    return f"{'on' if status['enabled'] else 'off'}; {status['detail']}"
 
 
 def _torch(version: str, build: Report) -> str:

@@ -10,6 +10,7 @@ from .._loader.advice import advise, system_obstacle, torch_obstacle
 from .._loader.choice import Verdict
 from .._loader.machine import Gpu
 from ..deepspeed import status as deepspeed_status
+from ..transformers import status as transformers_status
 from .findings import Findings
 from .problems import device_problem, general_problems
 from .trial import devices_of
@@ -55,6 +56,7 @@ def build_report(findings: Findings) -> Report:
         "devices": devices,
         "wheel": _describe_wheel(findings, gpus or machine.gpus),
         "deepspeed": asdict(deepspeed_status()),
+        "transformers": asdict(transformers_status()),
         "problems": [asdict(problem) for problem in problems],
     }
 

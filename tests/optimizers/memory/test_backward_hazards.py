@@ -64,9 +64,9 @@ def test_it_leaves_alone_just_the_tensors_whose_gradients_are_not_finite(
 
 @pytest.mark.parametrize("text", ["inf", ".inf", "Infinity", "float('inf')"])
 def test_optim_args_takes_infinity(text):
-    from fusedopt._trainer import _parse
+    from fusedopt.transformers._optim_args import parse
 
-    assert _parse(f"max_grad_norm={text}") == {"max_grad_norm": math.inf}
+    assert parse(f"max_grad_norm={text}") == {"max_grad_norm": math.inf}
 
 
 @pytest.mark.parametrize(

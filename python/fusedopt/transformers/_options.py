@@ -1,30 +1,21 @@
-"""Hands a fusedopt optimizer to Hugging Face's Trainer, with the settings that the Trainer has."""
+"""Makes an optimizer's class and keywords from `TrainingArguments`, for a name or for a call."""
 
 from __future__ import annotations
 
-import ast
 import inspect
-import math
-import re
 import warnings
 from collections.abc import Mapping
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import fusedopt
+from ._names import choices, classes
+from ._optim_args import parse, value_of
 
 if TYPE_CHECKING:
     from torch.optim.optimizer import Optimizer
 
 # The Trainer's fields for the options that only some rules have.
 _FIELDS = {"betas": ("adam_beta1", "adam_beta2"), "eps": ("adam_epsilon",)}
-_WORDS = {
-    **dict.fromkeys(["true", "yes", "on"], True),
-    **dict.fromkeys(["false", "no", "off"], False),
-    **dict.fromkeys(["none", "null"], None),
-    **dict.fromkeys(["inf", "+inf", ".inf", "infinity", "math.inf"], math.inf),
-    **dict.fromkeys(['float("inf")', "float('inf')"], math.inf),
-}
-_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^(\[]*[)\]])")
 
 
 def for_trainer(
@@ -39,9 +30,44 @@ def for_trainer(
         raise TypeError(
             f"for_trainer takes TrainingArguments first, not {type(training_args).__name__}"
         )
-    kind = _class_named(name)
+    from ._trainer import adapt
+
+    chosen = _merge(options, parse(training_args.optim_args))
+    result = _completed(training_args, _class_named(name), chosen)
+    adapt(import_module("transformers.trainer"))
+    return result
+
+
+def for_name(training_args: Any) -> tuple[type[Optimizer], dict[str, Any]]:
+    """For one of fusedopt's names in `optim`. What `optim_args` gives wins over the name."""
+    kind, options = choices()[training_args.optim]
+    parsed = parse(training_args.optim_args)
+    if not parsed.get("master_weights", True):
+        options = {**options, "master_bits": None}
+    return _completed(training_args, kind, {**options, **parsed})
+
+
+def check_deepspeed(training_args: Any, name: str) -> None:
+    """Refuses the configs with which another optimizer would run, without a word."""
+    config = _deepspeed_config(training_args) or {}
+    if "optimizer" in config:
+        raise ValueError(
+            'the DeepSpeed config has an "optimizer" block, which the Trainer would use in place '
+            f"of {name}; remove the block, or keep it and use fusedopt.deepspeed.enable()"
+        )
+    offload = config.get("zero_optimization", {}).get("offload_optimizer") or {}
+    if offload.get("device", "none") != "none" and config.get("zero_force_ds_cpu_optimizer", True):
+        raise ValueError(
+            'with "offload_optimizer" in the DeepSpeed config, Accelerate would use one of '
+            f'DeepSpeed\'s optimizers in place of {name}; add "zero_force_ds_cpu_optimizer": false '
+            "to the config"
+        )
+
+
+def _completed(
+    training_args: Any, kind: type[Optimizer], chosen: dict[str, Any]
+) -> tuple[type[Optimizer], dict[str, Any]]:
     keywords = [each for each in inspect.signature(kind).parameters if each != "params"]
-    chosen = _merge(options, _parse(training_args.optim_args or ""))
     for keyword in chosen:
         if keyword not in keywords:
             raise TypeError(
@@ -52,11 +78,7 @@ def for_trainer(
             "the Trainer gives each group its weight decay, so this one would be ignored; "
             f"set TrainingArguments(weight_decay={chosen['weight_decay']!r})"
         )
-    if "optimizer" in (_deepspeed_config(training_args) or ()):
-        raise ValueError(
-            'the DeepSpeed config has an "optimizer" block, which the Trainer would use in place '
-            f"of {kind.__name__}; remove the block, or keep it and use fusedopt.deepspeed.enable()"
-        )
+    check_deepspeed(training_args, kind.__name__)
     options = {**_taken_from(training_args, keywords, kind.__name__), **chosen}
     # The Trainer would find a bad value only after the model and the data are loaded.
     kind([{"params": []}], **options)
@@ -66,12 +88,7 @@ def for_trainer(
 
 
 def _class_named(name: str) -> type[Optimizer]:
-    from ._base import FusedOptimizer
-
-    classes = (getattr(fusedopt, each) for each in fusedopt.__all__ if each[0].isupper())
-    optimizers: dict[str, type[Optimizer]] = {
-        each.__name__: each for each in classes if issubclass(each, FusedOptimizer)
-    }
+    optimizers = {kind.__name__: kind for kind in classes()}
     for spelling, kind in optimizers.items():
         if isinstance(name, str) and spelling.lower() == name.strip().lower():
             return kind
@@ -91,40 +108,14 @@ def _taken_from(training_args: Any, keywords: list[str], name: str) -> dict[str,
             continue
         for field, value in zip(fields, values):
             if value != getattr(type(training_args), field, value):  # The class has the default.
-                warnings.warn(f"{name} has no {keyword}, so {field} has no effect", stacklevel=3)
+                warnings.warn(f"{name} has no {keyword}, so {field} has no effect", stacklevel=4)
     return taken
-
-
-def _parse(optim_args: str) -> dict[str, Any]:
-    """Reads the likes of "state_dtype=int8, master_weights=true, betas=(0.9, 0.95)"."""
-    parsed: dict[str, Any] = {}
-    for item in filter(str.strip, _COMMA_OUTSIDE_BRACKETS.split(optim_args)):
-        keyword, _, text = (part.strip() for part in item.partition("="))
-        if not keyword or not text:
-            raise ValueError(
-                f"optim_args has {item.strip()!r} where name=value belongs; "
-                "a pair needs brackets, as in betas=(0.9, 0.95)"
-            )
-        if keyword in parsed:
-            raise ValueError(f"optim_args gives {keyword} twice")
-        parsed[keyword] = _value_of(text)
-    return parsed
-
-
-def _value_of(text: str) -> object:
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    try:
-        value = ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return text.removeprefix("torch.")
-    return tuple(value) if isinstance(value, list) else value
 
 
 def _merge(options: dict[str, Any], parsed: dict[str, Any]) -> dict[str, Any]:
     for keyword in options.keys() & parsed.keys():
         ours, theirs = options[keyword], parsed[keyword]
-        if ours != theirs and _value_of(str(ours)) != theirs:
+        if ours != theirs and value_of(str(ours)) != theirs:
             raise ValueError(
                 f"{keyword} is {ours!r} in for_trainer and {theirs!r} in optim_args; give it once"
             )
