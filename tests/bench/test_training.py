@@ -62,6 +62,18 @@ def test_passes_clipping_and_a_resume_change_no_loss(device, tmp_path):
     assert (skipped.status, skipped.reason) == ("skipped", "it cannot clip")
 
 
+def test_the_trainer_takes_the_steps_of_the_plain_loop(device, tmp_path):
+    state = pytest.importorskip("accelerate.state").AcceleratorState
+    bench = replace(BENCH, device=open_device(torch.device(device)), schedule=Schedule(2, 1.0))
+    [plain] = bench.measure("tiny", recipes.RECIPES["int8-master24+host+grads"])
+    [trainer] = replace(bench, resume_in=tmp_path).measure(
+        "tiny", recipes.RECIPES["int8-master24+host+grads+trainer"]
+    )
+    state._reset_state(reset_partial_state=True)  # Or later tests would get this device.
+    assert (trainer.status, trainer.reason, trainer.state_bytes) == ("ok", None, plain.state_bytes)
+    assert trainer.losses == pytest.approx(plain.losses, abs=5e-3)
+
+
 def test_host_memory_is_each_recipes_own_peak():
     def attach(model, schedule):
         torch.ones(200_000_000, dtype=torch.int8)

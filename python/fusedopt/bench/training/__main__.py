@@ -5,7 +5,9 @@ with AdamW on one batch again and again. A time is that of one pass with its sha
 median of four steps after two, over --passes. GPU memory is torch's peak, and host memory the
 process's resident peak. "bare" has no optimizer, and drops each gradient as it arrives. In a
 recipe's name, +backward is step_in_backward=True, +host is state_device="cpu" and +grads is
-grad_device="cpu". Exits with 1 if fusedopt fails, or its loss does not fall, in any case.
+grad_device="cpu". With +trainer, Hugging Face's Trainer runs the steps, and is given the same
+options as optim="fusedopt_adamw_offload". Exits with 1 if fusedopt fails, or its loss does not
+fall, in any case.
 """
 
 from __future__ import annotations

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from ..harness.device import Device
 
 
 class Schedule(NamedTuple):
@@ -14,11 +17,28 @@ class Schedule(NamedTuple):
     max_grad_norm: float | None = None
 
 
+class Step(NamedTuple):
+    seconds: float
+    loss: float
+
+
 class Loop:
     """With no optimizer to call. Subclasses have one."""
 
     def __init__(self, model: nn.Module, optimizer: Any = None) -> None:
         self.model, self.optimizer = model, optimizer
+
+    def train(self, tokens: Tensor, steps: int, passes: int, device: Device) -> list[Step]:
+        done = []
+        for _ in range(steps):
+            device.synchronize()
+            start = time.perf_counter()
+            for number in range(1, passes + 1):
+                loss = self.model(input_ids=tokens, labels=tokens).loss
+                self.backward(loss / passes, is_last=number == passes)
+            device.synchronize()
+            done.append(Step(time.perf_counter() - start, loss.item()))
+        return done
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         loss.backward()

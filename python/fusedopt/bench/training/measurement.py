@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 import tempfile
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,9 +16,10 @@ from ..harness.command import describe_error
 from ..harness.device import Device
 from ..step.moments import state_bytes
 from . import resident
-from .loops import Loop, Schedule
+from .loops import Loop, Schedule, Step
 from .models import MODELS, Batch, make_model
 from .recipes import BARE, Recipe
+from .trainer import trainer_obstacle
 
 WARM_UP_STEPS = 2
 
@@ -76,6 +76,8 @@ class Bench:
             return "it cannot accumulate"
         if self.schedule.max_grad_norm and not recipe.can_clip:
             return "it cannot clip"
+        if recipe.needs_trainer and (reason := trainer_obstacle(self.device)):
+            return reason
         if self.device.torch.type == "cuda":
             room = min(self.device.free_bytes(), self.gpu_cap_bytes)
             needs = [
@@ -93,16 +95,12 @@ class Bench:
 
     def _train(self, run: _Run, batch: Batch, result: Result, before: int | None) -> Result:
         tokens = batch.tokens(run.shape, self.device.torch)
-        seconds, losses = [], []
-        for number in range(WARM_UP_STEPS + self.steps):
-            if number == 1 and self.resume_in and run.recipe.package == "fusedopt":
-                run.save_and_resume(self.resume_in)
-            self.device.synchronize()
-            start = time.perf_counter()
-            loss = run.step(tokens)
-            self.device.synchronize()
-            seconds.append(time.perf_counter() - start)
-            losses.append(loss.item())
+        steps = []
+        if self.resume_in and run.recipe.package == "fusedopt":
+            steps = run.train(tokens, 1)
+            run.save_and_resume(self.resume_in)
+        steps += run.train(tokens, WARM_UP_STEPS + self.steps - len(steps))
+        seconds, losses = [step.seconds for step in steps], [step.loss for step in steps]
 
         on_gpu = self.device.torch.type == "cuda"
         result = replace(
@@ -136,12 +134,8 @@ class _Run:
             self._loop = self.recipe.attach(model, self._schedule)
         return self._loop
 
-    def step(self, tokens: torch.Tensor) -> torch.Tensor:
-        loop, passes = self.loop, self._schedule.passes
-        for number in range(1, passes + 1):
-            loss: torch.Tensor = loop.model(input_ids=tokens, labels=tokens).loss
-            loop.backward(loss / passes, is_last=number == passes)
-        return loss.detach()
+    def train(self, tokens: torch.Tensor, steps: int) -> list[Step]:
+        return self.loop.train(tokens, steps, self._schedule.passes, self.device)
 
     def save_and_resume(self, folder: Path) -> None:
         """Into a new model and optimizer, once the old ones are gone."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -15,6 +15,7 @@ from torch import nn
 import fusedopt
 
 from .loops import EngineLoop, Loop, Schedule, UsualLoop
+from .trainer import TrainerLoop
 
 LR = 2e-5
 
@@ -29,6 +30,7 @@ class Recipe:
     needs_gpu: bool = False
     can_accumulate: bool = True
     can_clip: bool = True
+    needs_trainer: bool = False
 
 
 def _bare(model: nn.Module, _: Schedule) -> Loop:
@@ -124,7 +126,13 @@ RECIPES = _by_name(
         for host in _BOTH
         for backward in _BOTH
         if state == "int8-master24" or not parks
-    )
+    ),
+    replace(
+        _ours("int8-master24", in_backward=False, on_host=True, parks=True),
+        name="int8-master24+host+grads+trainer",
+        attach=partial(TrainerLoop, optim="fusedopt_adamw_offload", lr=LR),
+        needs_trainer=True,
+    ),
 )
 _ONE_PASS: dict[str, Any] = {"needs_gpu": True, "can_accumulate": False, "can_clip": False}
 PEERS = _by_name(
