@@ -24,6 +24,7 @@ from .state import (
     master_value,
     members_of,
     mended,
+    restrain_movers,
     scheme_for,
 )
 from .step import STALE_GRAPH, Updater, wrapped_step
@@ -202,6 +203,8 @@ class FusedOptimizer(Optimizer):
         if isinstance(self.state, defaultdict) and any(g.get("state_dtype") for g in new_groups):
             self.state.default_factory = CodedEntry
         self._claim.extend(id(param) for group in new_groups for param in group["params"])
+        if any(group.get("state_device") for group in new_groups):
+            restrain_movers()
         if backward.needs_follower(new_groups):
             self._follower = self._follower or backward.Follower(self, self._updater, self._claim)
             self._follower.follow_groups()
