@@ -63,7 +63,7 @@ def around(tensor, role, shape, dtype, device):
     """Plain tensors in all the other roles."""
     shape, dtype = ((3,), torch.float32) if role == "step" else (shape, dtype)
     plain = {each: torch.ones(shape, dtype=dtype, device=device) for each in ROLES}
-    return {**plain, "step": torch.zeros((), device=device), role: tensor}
+    return {**plain, "step": torch.zeros((), dtype=torch.float64, device=device), role: tensor}
 
 
 @pytest.mark.needs_torch(2, 11)
