@@ -1,4 +1,5 @@
 import importlib
+import os
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ def reset_accelerate():
     """Its settings are the process's. This runs after each test, which may also call it."""
 
     def reset():
+        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves it behind.
         if state := sys.modules.get("accelerate.state"):
             state.AcceleratorState._reset_state(reset_partial_state=True)
             state.GradientState._reset_state()

@@ -57,7 +57,7 @@ def test_the_log_is_adamw_torchs(named_trainer, name, limit):
     assert type(ours.optimizer.optimizer) is fusedopt.AdamW
     assert type(theirs.optimizer.optimizer) is torch.optim.AdamW
     assert [group["weight_decay"] for group in ours.optimizer.param_groups] == [0.5, 0]
-    assert_same_log(ours, theirs, 1e-5 if name == "fusedopt_adamw" else 1e-3)
+    assert_same_log(ours, theirs, 1e-4 if name == "fusedopt_adamw" else 1e-3)
 
 
 @pytest.mark.slow

@@ -3,6 +3,8 @@
 Without a GPU the meta device stands for one: state that was moved there could not be loaded.
 """
 
+import gc
+
 import pytest
 import torch
 
@@ -20,6 +22,7 @@ def moments(optimizer):
 
 
 def gpu_bytes_taken_by(action):
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     action()
@@ -100,19 +103,22 @@ def test_a_resume_on_several_ranks_reads_the_state_on_the_host(named_trainer, de
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_the_trainer_never_holds_the_state_or_the_gradients_on_the_gpu(named_trainer, device):
-    def peak(**options):
-        trainer = named_trainer(OFFLOAD, dtype=torch.bfloat16, gradient_accumulation_steps=2)
-        layers = [torch.nn.Linear(4096, 4096, bias=False, device=device) for _ in range(32)]
-        ends = torch.nn.Linear(64, 4096), torch.nn.Linear(4096, 64)
-        wide = torch.nn.Sequential(ends[0], *layers, ends[1]).to(device, torch.bfloat16)
-        trainer.model.transformer.h[0].mlp = wide
-        trainer.args.save_steps = 3
-        del layers
-        return gpu_bytes_taken_by(lambda: trainer.train(**options))
+    def peak(resume_from=None, **settings):
+        trainer = named_trainer(
+            OFFLOAD, dtype=torch.bfloat16, gradient_accumulation_steps=2, **settings
+        )
+        widths = [64, *[4096] * 49, 64]
+        trainer.model.transformer.h[0].mlp = torch.nn.Sequential(
+            *(
+                torch.nn.Linear(*pair, device=device, dtype=torch.bfloat16)
+                for pair in zip(widths, widths[1:])
+            )
+        )
+        return gpu_bytes_taken_by(lambda: trainer.train(resume_from))
 
-    # The gradients take 1.07 GB and the state 1.64 GB.
-    assert peak() < 0.9e9
-    assert peak(resume_from_checkpoint="output/checkpoint-3") < 0.9e9
+    # The gradients take 1.6 GB and the state 2.5 GB.
+    assert peak(steps=2, save_steps=2) < 1.2e9
+    assert peak("output/checkpoint-2", steps=3, save_strategy="no") < 1.2e9
 
 
 def test_accelerate_leaves_host_state_where_it_is(device):
@@ -124,7 +130,7 @@ def test_accelerate_leaves_host_state_where_it_is(device):
     if device == "cuda":
         assert gpu_bytes_taken_by(lambda: accelerator.prepare(optimizer)) < 100_000
     else:
-        vars(accelerator.state)["device"] = torch.device("meta")
+        accelerate.PartialState().device = torch.device("meta")
         accelerator.prepare(optimizer)
     assert torch.equal(moments(optimizer), before)
     assert accelerator.prepare(torch.optim.AdamW(model.parameters())).device_placement
