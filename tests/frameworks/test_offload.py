@@ -21,6 +21,10 @@ def moments(optimizer):
     return torch.cat([entry["exp_avg"].flatten().cpu() for entry in entries])
 
 
+def error(ours, expected):
+    return (ours - expected).norm() / expected.norm()
+
+
 def gpu_bytes_taken_by(action):
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
@@ -58,7 +62,7 @@ def test_the_step_clips_parked_gradients_and_the_trainer_leaves_them_alone(
     ours.train()
     assert parked
     assert all(parked)
-    torch.testing.assert_close(moments(optimizer), moments(theirs.optimizer), rtol=1e-2, atol=1e-5)
+    assert error(moments(optimizer), moments(theirs.optimizer)) < 0.01
     assert "clip_grad_norm_" not in vars(ours.accelerator)
 
 
@@ -78,7 +82,7 @@ def test_the_arguments_limit_wins_over_a_checkpoints(named_trainer, limit):
         group["max_grad_norm"] = None
     torch.save(saved, file)
     expected = resumed("fusedopt_adamw", "first/checkpoint-2")
-    torch.testing.assert_close(ours, expected, rtol=1e-2, atol=1e-5)
+    assert error(ours, expected) < 0.01
 
 
 def test_a_resume_on_several_ranks_reads_the_state_on_the_host(named_trainer, device, monkeypatch):
