@@ -2,7 +2,7 @@
 
 from typing import ClassVar, NoReturn
 
-from ._switch import VARIABLE
+from ._hook import HOOK
 
 
 class NamesWhatItLacks:
@@ -11,5 +11,5 @@ class NamesWhatItLacks:
     def __getattr__(self, function: str) -> NoReturn:
         raise AttributeError(
             f"fusedopt serves DeepSpeed's {self.name} op, but not its function {function}. "
-            f"Run with {VARIABLE}=0 to have DeepSpeed compile its own."
+            f"Run with {HOOK.variable}=0 to have DeepSpeed compile its own."
         )
