@@ -12,20 +12,28 @@ namespace py = pybind11;
 namespace fusedopt {
 namespace {
 
-void read_entry(PyObject* entry, const Scheme& scheme, ByRole& tensors) {
-  const bool is_dict = entry && PyDict_Check(entry);
-#pragma GCC unroll 16
-  for (int role = kFirstMoment; role < kRoles; ++role) {
-    tensors[role] = is_dict ? item_or_null(entry, scheme.keys[role]) : nullptr;
+// Most entries have only the scheme's own key objects, and walking one is quicker than looking
+// each of those up. Returns false for any other.
+bool walk_entry(PyObject* entry, const Scheme& scheme, ByRole& tensors) {
+  PyObject *key, *value;
+  Py_ssize_t position = 0;
+  for (Py_ssize_t left = PyDict_GET_SIZE(entry); left > 0; --left) {
+    PyDict_Next(entry, &position, &key, &value);
+    int role = kFirstMoment;
+    while (role < kRoles && scheme.keys[role] != key) ++role;
+    if (role == kRoles) return false;
+    tensors[role] = value;
   }
+  return true;
 }
 
-// A key that the user has set beside 8-bit moments, for instance. Most entries have no room for
-// one.
-PyObject* rival_in(PyObject* entry, const Scheme& scheme, const Row& row) {
-  if (!entry || scheme.float_keys.empty()) return nullptr;
-  const int used = row.layout.moment_count + 2 * row.layout.is_coded() + !!row.extra + !!row.count;
-  if (PyDict_GET_SIZE(entry) == used) return nullptr;
+// Returns the key of a float moment that the user has set beside 8-bit ones, or else null.
+PyObject* read_entry(PyObject* entry, const Scheme& scheme, ByRole& tensors) {
+  std::fill(tensors.begin() + kFirstMoment, tensors.end(), nullptr);
+  if (!entry || !PyDict_Check(entry) || walk_entry(entry, scheme, tensors)) return nullptr;
+  for (int role = kFirstMoment; role < kRoles; ++role) {
+    tensors[role] = item_or_null(entry, scheme.keys[role]);
+  }
   for (const py::handle key : scheme.float_keys) {
     if (item_or_null(entry, key.ptr())) return key.ptr();
   }
@@ -80,16 +88,16 @@ void Update::add_params(const py::list& lists, const py::dict& state) {
     found.rule = rule;
     found.group = group;
     found.index = uint32_t(index);
-    read_entry(found.entry = entries.next_if_for(param), *scheme, found.tensors);
+    found.entry = entries.next_if_for(param);
+    found.rival = read_entry(found.entry, *scheme, found.tensors);
     return true;
   };
   read_prefetched(count, find, [&](Candidate& found) {
     ByRole& tensors = found.tensors;
     Fault grad_fault;
     if (!reader_.read_grad(tensors[kParam], builder_.grad(), grad_fault)) return;
-    if (!found.entry) {
-      read_entry(found.entry = entries.search(tensors[kParam]), *found.scheme, tensors);
-    }
+    if (!found.entry)
+      found.rival = read_entry(entries.search(tensors[kParam]), *found.scheme, tensors);
     add(found, grad_fault, 0);
   });
 }
@@ -107,7 +115,7 @@ void Update::add_columns(uint32_t group, const py::list& indices, const py::dict
     }
   }
   const auto find = [&](size_t i, Candidate& found) {
-    found = {{}, nullptr, &scheme, rule, group, indices[i].cast<uint32_t>()};
+    found = {{}, nullptr, nullptr, &scheme, rule, group, indices[i].cast<uint32_t>()};
     for (int role = 0; role < kRoles; ++role) {
       if (lists[role]) found.tensors[role] = PyList_GET_ITEM(lists[role], i);
     }
@@ -150,9 +158,7 @@ void Update::add(const Candidate& candidate, Fault grad_fault, int sharding) {
   Row row{};
   const auto [role, fault] = builder_.build(candidate.tensors, grad_fault, scheme, row);
   if (fault) return refuse(candidate, scheme.keys[role], fault);
-  if (PyObject* const rival = rival_in(candidate.entry, scheme, row)) {
-    return refuse(candidate, rival, "belongs to another format");
-  }
+  if (candidate.rival) return refuse(candidate, candidate.rival, "belongs to another format");
   const int device = builder_.device();
   Part& part = part_for(candidate.rule, device, sharding, scheme.on_host && device != kCpu);
   extents_.add(builder_.extent(candidate.index));

@@ -40,6 +40,7 @@ class Update {
   struct Candidate {
     ByRole tensors;
     PyObject* entry;  // Null for columns.
+    PyObject* rival;  // A key that it must not have.
     const Scheme* scheme;
     PyObject* rule;
     uint32_t group, index;

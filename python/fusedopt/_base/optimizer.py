@@ -199,7 +199,7 @@ class FusedOptimizer(Optimizer):
                 check_can_be_coded(param)
 
     def _follow(self, new_groups: list[Group]) -> None:
-        self._updater.conveyors.state_bytes = 0
+        self._updater.conveyors.state_bytes = None
         if isinstance(self.state, defaultdict) and any(g.get("state_dtype") for g in new_groups):
             self.state.default_factory = CodedEntry
         self._claim.extend(id(param) for group in new_groups for param in group["params"])

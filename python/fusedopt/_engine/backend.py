@@ -22,7 +22,7 @@ def current_backend() -> ModuleType:
 def admit(devices: Iterable[int]) -> bool:
     """Has the current backend serve these too. Returns whether that makes it another one."""
     global _gpus_in_use
-    new = [device for device in devices if device != CPU and device not in _gpus_in_use]
+    new = {*devices}.difference(_gpus_in_use, (CPU,))
     if not new:
         return False
     gpus = tuple(sorted({*new, *_gpus_in_use}))

@@ -19,11 +19,12 @@ class Conveyors:
     """One on each GPU, made when it is first needed. Its dock is the GPU memory that it uses."""
 
     def __init__(self) -> None:
-        self.state_bytes = 0  # The size of a dock follows this.
+        self.state_bytes: int | None = None  # The size of a dock follows this.
         self._links: dict[int, tuple[Any, Tensor]] = {}
 
     def link_for(self, gpu: int) -> Any:
-        size = max(_SMALLEST_DOCK, min(self.state_bytes // _DOCKS_IN_A_STATE, _LARGEST_DOCK))
+        share = (self.state_bytes or 0) // _DOCKS_IN_A_STATE
+        size = max(_SMALLEST_DOCK, min(share, _LARGEST_DOCK))
         if gpu not in self._links or self._links[gpu][1].numel() < size // 2:
             self.drain()
             dock = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", gpu))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cache, partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,18 +11,6 @@ from .conveyors import Conveyors
 from .native import CPU, Fetch, NativePart
 from .outcome import Outcome, fits, into, moved
 from .settings import Scalar
-
-
-class Request(NamedTuple):
-    """What an update is to do, apart from its tensors and settings."""
-
-    rates: list[Scalar]
-    param_count: int
-    clips: bool
-    skips_by_tensor: bool
-    grad_scale: Scalar
-    exclusive: bool
-    conveyors: Conveyors | None
 
 
 class Part:
@@ -37,8 +24,18 @@ class Part:
     shard_squares: Tensor | None = None
     skips = 0, 0  # Where to count a skip, and the number of the step.
 
-    def __init__(self, native: NativePart, request: Request) -> None:
-        rates, count, clips, skips_by_tensor, grad_scale, exclusive, conveyors = request
+    def __init__(
+        self,
+        native: NativePart,
+        rates: list[Scalar],
+        count: int,
+        clips: bool,
+        skips_by_tensor: bool,
+        grad_scale: Scalar,
+        exclusive: bool,
+        conveyors: Conveyors | None,
+    ) -> None:
+        """`count` is of all the update's parameters. Update.plan describes the rest."""
         self.native = native
         index = native.device
         self._device = device = _device_at(index)

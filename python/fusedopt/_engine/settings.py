@@ -11,7 +11,7 @@ from torch import Tensor
 Scalar = Union[float, Tensor]
 
 SHARED_NUMBERS = ("count", "max_grad_norm", "maximize")
-GLOBAL_NORM, LAYER_NORMS = 1, 2
+GLOBAL_NORM, LAYER_NORMS, CONVEYOR = 1, 2, 4
 
 
 class Moment(NamedTuple):
@@ -60,7 +60,7 @@ class Settings(NamedTuple):
     numbers: tuple[Scalar, ...]
     scheme: Scheme
     # The backends read no further.
-    norms: int  # Which it asks for. Even an infinite limit asks for the global one.
+    needs: int  # Of those three, as bits. Even an infinite limit needs the global norm.
 
 
 class Rule(NamedTuple):
@@ -95,4 +95,6 @@ class Rule(NamedTuple):
             raise TypeError(f"{self.name} has no {', '.join(own.keys() - self.numbers.keys())}")
         norms = (max_grad_norm is not None) * GLOBAL_NORM | self.layerwise * LAYER_NORMS
         shared = count, math.inf if max_grad_norm is None else max_grad_norm, maximize
-        return Settings(self, (*shared, *numbers.values()), scheme, norms)
+        return Settings(
+            self, (*shared, *numbers.values()), scheme, norms | scheme.on_host * CONVEYOR
+        )

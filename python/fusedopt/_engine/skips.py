@@ -7,7 +7,6 @@ import ctypes
 import torch
 
 from .backend import current_backend
-from .graph_memory import is_capturing
 from .native import CPU
 
 
@@ -26,6 +25,7 @@ class SkipCounter:
         self._by_device: dict[int, _Skips] = {}
         self._latest = _Skips()
         self.step = 1  # The number of the step that is under way, or comes next.
+        self.is_capturing = False
 
     def record_for(self, device: int) -> tuple[int, int]:
         """The address of the device's counts, and Control::step."""
@@ -37,7 +37,7 @@ class SkipCounter:
                 else _Skips.from_address(current_backend().lasting_skips(device))
             )
         self._latest = skips
-        return ctypes.addressof(skips), 0 if device != CPU and is_capturing() else self.step
+        return ctypes.addressof(skips), 0 if self.is_capturing else self.step
 
     def in_a_row(self) -> int:
         """The latest run of skips, as far as the device has come."""

@@ -15,15 +15,14 @@ from .backend import admit, current_backend
 from .conveyors import Conveyors
 from .native import NativeUpdate, State
 from .outcome import Outcome, into, joint_ratios, moved
-from .part import Part, Request
-from .settings import GLOBAL_NORM, LAYER_NORMS, Scalar, Settings
+from .part import Part
+from .settings import CONVEYOR, GLOBAL_NORM, LAYER_NORMS, Scalar, Settings
 from .skips import SkipCounter
 
 Squares = Sequence[tuple[int, Tensor]]  # This rank's sums of squares, each with its sharding.
 
 _device_of = attrgetter("device")
-_streams = attrgetter("streams")
-_norms_of = attrgetter("norms")
+_needs_of = attrgetter("needs")
 
 
 class Columns(NamedTuple):
@@ -67,8 +66,9 @@ class Update:
             parts = native.parts
         self._native, self._native_parts, self._rates = native, parts, rates
         self._param_count = sum(map(len, params or [each.indices for each in columns]))
-        norms = reduce(or_, set(map(_norms_of, settings)), 0)
-        self.clips, self.layerwise = norms & GLOBAL_NORM != 0, norms & LAYER_NORMS != 0
+        needs = reduce(or_, set(map(_needs_of, settings)), 0)
+        self.clips, self.layerwise = needs & GLOBAL_NORM != 0, needs & LAYER_NORMS != 0
+        self.may_stream = needs & CONVEYOR != 0
         self.refusals = native.refusals
 
     def add_idle(self, params: list[list[Any]], state: State) -> None:
@@ -82,9 +82,6 @@ class Update:
     def mark_written(self) -> None:
         """Has autograd refuse the graphs that saved the parameters."""
         self._native.mark_written()
-
-    def has_state_on_host(self) -> bool:
-        return any(map(_streams, self._native_parts))
 
     def plan(
         self,
@@ -106,10 +103,8 @@ class Update:
         # Beside a collective, which waits for other ranks, such a kernel could stall or deadlock.
         exclusive = exclusive and self.layerwise and not has_other_ranks()
         count, clips = self._param_count, self.clips
-        request = Request(
-            self._rates, count, clips, skips_by_tensor, grad_scale, exclusive, conveyors
-        )
-        self._parts = parts = [Part(native, request) for native in self._native_parts]
+        request = self._rates, count, clips, skips_by_tensor, grad_scale, exclusive, conveyors
+        self._parts = parts = [Part(native, *request) for native in self._native_parts]
         self._previous = previous
         if previous and len(parts) == 1:
             parts[0].report_into(previous)
@@ -125,7 +120,8 @@ class Update:
         """Runs the stages. `then` has builtins that no interrupt may part from the first pass."""
         grad_squares, found_inf = self._measure(found_inf, ranks)
         calls = [part.launcher(grad_squares, found_inf) for part in self._parts]
-        list(map(partial.__call__, [*calls, *then]))  # Python handles no signal between these.
+        calls += then
+        list(map(partial.__call__, calls))  # Python handles no signal between these.
         if ranks and self.layerwise:
             self._second_pass(ranks)
         return self._outcome(grad_squares)

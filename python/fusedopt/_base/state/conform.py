@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Optional
@@ -46,6 +47,8 @@ def conformed(
         if array.first is dense and array.key not in found and lacks_memory(dense):
             raise StateError(f"it {NO_MEMORY}")
         made[array.key] = _filled(zeros, found.get(array.key, array.first))
+    # The backend finds the scheme's own key objects faster than a checkpoint's equal ones.
+    result = {sys.intern(key) if type(key) is str else key: v for key, v in result.items()}
     for array in arrays:
         tensor = made[array.key]
         assert tensor is not None

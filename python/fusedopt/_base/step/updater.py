@@ -84,7 +84,7 @@ class Updater:
         groups, state = owner.param_groups, owner.state
         unwrapped = Unwrapped.if_needed(groups, params, self.skips_by_tensor)
         ranks = _ranks_to_ask(owner, unwrapped, found_inf) if unwrapped else None
-        capturing = is_capturing()
+        capturing = self.skips.is_capturing = is_capturing()
         try:
             if capturing:
                 check_capturable(groups)
@@ -126,7 +126,7 @@ class Updater:
     def _plan(
         self, reading: Reading, groups: list[Group], grad_scale: Scalar | None, exclusive: bool
     ) -> None:
-        if not self.conveyors.state_bytes and reading.update.has_state_on_host():
+        if reading.update.may_stream and self.conveyors.state_bytes is None:
             self.conveyors.state_bytes = host_bytes(
                 (param, scheme)
                 for _, param, scheme, _ in members_of(groups, reading.settings)
