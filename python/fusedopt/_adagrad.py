@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._base import FusedOptimizer, Params, options_among
+from ._compat import RELEASE
 from ._engine import Group, Scalar, rules
 
 
@@ -57,10 +58,10 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         self._complete_state()
         return super().state_dict()
 
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+    def zero_grad(self, set_to_none: bool = RELEASE >= (2, 0)) -> None:
         if self._made_ahead:
             self._forget_strays()
-        super().zero_grad(*args, **kwargs)
+        super().zero_grad(set_to_none)
 
     def _numbers(self, options: Group) -> dict[str, Any]:
         return {name: options[name] for name in ("lr_decay", "eps", "weight_decay")}

@@ -1,4 +1,7 @@
 import pytest
+import torch
+
+from fusedopt.transformers._names import classes
 
 
 @pytest.fixture
@@ -23,3 +26,16 @@ def test_trains_as_with_torchs_adamw(train, switch_to_torch, device, mixed):
     assert ours[-1] < 0.9 * ours[0]
     switch_to_torch()
     assert ours == pytest.approx(train(precision), rel=2e-3 if mixed else 1e-4)
+
+
+@pytest.mark.parametrize("kind", classes())
+def test_a_prepared_optimizer_takes_set_to_none(kind):
+    """torch.distributed.checkpoint passes it, when the Trainer resumes under FSDP2."""
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = accelerator.prepare(kind([weight]))
+    weight.sum().backward()
+    optimizer.zero_grad(set_to_none=False)
+    assert weight.grad.tolist() == [0, 0]
+    optimizer.zero_grad(set_to_none=True)
+    assert weight.grad is None

@@ -92,8 +92,9 @@ class FusedOptimizer(Optimizer):
 
     profile_hook_step = staticmethod(wrapped_step)
 
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        Optimizer.zero_grad(self, *args, **kwargs)
+    # Accelerate looks for the keyword in the signature. The default is torch's.
+    def zero_grad(self, set_to_none: bool = _compat.RELEASE >= (2, 0)) -> None:
+        Optimizer.zero_grad(self, set_to_none)
         if self._follower:
             self._follower.follow_groups()
 
