@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -72,11 +73,15 @@ def _prepare(trainer: Any, adaptations: ExitStack) -> None:
 
 def _loading_on_the_host(load: Method) -> Method:
     @functools.wraps(load)
-    def wrapper(self: Any, *args: Any, **keywords: Any) -> Any:
-        if not has_host_state(self.optimizer):
-            return load(self, *args, **keywords)
+    def wrapper(self: Any, checkpoint: Any, *args: Any, **keywords: Any) -> Any:
+        if checkpoint is None or not has_host_state(self.optimizer):
+            return load(self, checkpoint, *args, **keywords)
+        if getattr(self.accelerator, "is_fsdp2", False):
+            # To make state to load into, torch would take a step with all gradients on the GPU.
+            optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
+            optimizer._make_state(lambda param: param.requires_grad)
         with _torch_load_on_the_host():
-            return load(self, *args, **keywords)
+            return load(self, checkpoint, *args, **keywords)
 
     return wrapper
 
@@ -88,8 +93,10 @@ def _torch_load_on_the_host() -> Iterator[None]:
     # The file is mapped, so that no rank holds a second copy of the state while it loads.
     on_the_host = {"map_location": "cpu", **({"mmap": True} if RELEASE >= (2, 1) else {})}
 
-    def redirected(*args: Any, **keywords: Any) -> Any:
-        return load(*args, **{**keywords, **(on_the_host if "map_location" in keywords else {})})
+    def redirected(file: Any, *args: Any, **keywords: Any) -> Any:
+        if isinstance(file, (str, os.PathLike)) and "map_location" in keywords:
+            keywords.update(on_the_host)
+        return load(file, *args, **keywords)
 
     vars(torch)["load"] = redirected
     try:
