@@ -2,8 +2,9 @@
 
     python examples/finetune.py distilbert/distilgpt2 --text book.txt --output tuned
 
-The weights are bf16 with a byte more for the optimizer, the moments have 8 bits, and each gradient
-is used and freed as it arrives. docs/memory.md says what fits on which card.
+The weights are bf16 with a byte more for the optimizer, the moments have 8 bits, and the state and
+the gradients are kept on the host. Gradients are accumulated and clipped as usual. docs/memory.md
+says what fits on which card.
 """
 
 from __future__ import annotations
@@ -41,16 +42,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(f"the text has {len(tokens)} tokens, and --length {length} needs {needed}")
     excerpts = [{"input_ids": each, "labels": each} for each in tokens.unfold(0, length, length)]
 
+    fusedopt.transformers.enable()
     with tempfile.TemporaryDirectory() as scratch:
         training_args = TrainingArguments(
             scratch,
+            optim="fusedopt_adamw_offload",
             max_steps=options.steps,
             learning_rate=options.lr,
             per_device_train_batch_size=options.batch_size,
             per_device_eval_batch_size=options.batch_size,
             gradient_checkpointing=True,
             gradient_checkpointing_kwargs={"use_reentrant": False},
-            max_grad_norm=0,  # Clipping needs all gradients at once.
+            gradient_accumulation_steps=options.passes,
+            max_grad_norm=1.0,
             logging_steps=0.1,
             save_strategy="no",
             report_to=[],
@@ -61,15 +65,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
             training_args,
             train_dataset=excerpts[HELD_OUT:],
             eval_dataset=excerpts[:HELD_OUT],
-            optimizer_cls_and_kwargs=fusedopt.for_trainer(
-                training_args,
-                "AdamW",
-                state_dtype="int8",
-                master_weights=True,
-                master_bits=24,
-                step_in_backward=True,
-                state_device="cpu" if options.state_on_host else None,
-            ),
         )
         before = trainer.evaluate()["eval_loss"]
         trainer.train()
@@ -91,17 +86,17 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's documentation)")
     parser.add_argument("--output", type=Path, help="a new or empty folder to save the model in")
-    parser.add_argument(
-        "--state-on-host", action="store_true", help="move 3 bytes a parameter off the GPU"
-    )
+    parser.add_argument("--state-on-host", action="store_true", help="this is the default")
     parser.add_argument("--steps", type=int, default=100, help="default: %(default)s")
+    parser.add_argument("--passes", type=int, default=4, help="in a step (default: %(default)s)")
     parser.add_argument("--batch-size", type=int, default=2, help="default: %(default)s")
     parser.add_argument("--length", type=int, default=1024, help="in tokens (default: %(default)s)")
     parser.add_argument("--lr", type=float, default=2e-5, help="default: %(default)s")
 
     options = parser.parse_args(arguments)
-    if min(options.steps, options.batch_size, options.length - 1) < 1 or not options.lr > 0:
-        parser.error("--steps, --batch-size and --lr must be above 0, and --length above 1")
+    counts = options.steps, options.passes, options.batch_size, options.length - 1
+    if min(counts) < 1 or not options.lr > 0:
+        parser.error("--steps, --passes, --batch-size and --lr must be above 0, --length above 1")
     output = options.output
     if output:
         try:  # Now, since a folder that cannot be made would cost the whole run.

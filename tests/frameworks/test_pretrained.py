@@ -74,7 +74,7 @@ def test_the_example_finetunes_a_model_by_name(example, capsys):
     Path("text.txt").write_text("A wheel is built once, and installed often. " * 20, "utf-8-sig")
     small = ["--steps", "2", "--length", "8", "--batch-size", "1", "--lr", "2e-4"]
     arguments = ["distilbert/distilgpt2", "--text", "text.txt", "--output", "tuned", *small]
-    finetune.main([*arguments, "--state-on-host"])
+    finetune.main([*arguments, "--passes", "2", "--state-on-host"])
     printed = capsys.readouterr()
     before, after = map(float, re.search(r"went from (\S+) to (\S+)", printed.out).groups())
     assert after < 0.9 * before
