@@ -220,7 +220,7 @@ def test_lean_state_inside_backward_resumes_and_is_saved_from_the_host(
     plain, first, second = build(), build(**options), build(**options)
     train(*plain, device=device)
     train(*first, range(2), device=device)
-    entries = first[1].state_dict()["state"].values()
+    entries = state_of(*first)["optim_state_dict"]["state"].values()
     arrays = [value for entry in entries for value in entry.values() if hasattr(value, "to_local")]
     assert {array.to_local().device.type for array in arrays} == {"cpu"}
     dcp.save(state_of(*first), checkpoint_id=tmp_path)

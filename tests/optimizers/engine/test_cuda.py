@@ -239,7 +239,8 @@ def test_a_tensor_beyond_32_bit_indices(optimizer, count):
     huge.grad = torch.zeros_like(huge)
     huge[marks], huge.grad[marks] = small, small.grad
 
-    control, stepper = (optimizer([p], lr=0.25, max_grad_norm=1.0) for p in (small, huge))
+    options = {"lr": 0.25, "max_grad_norm": 1.0, "stochastic_rounding": False}
+    control, stepper = (optimizer([p], **options) for p in (small, huge))
     checked_step(control)
     stepper.step()
     assert stepper.grad_norm == control.grad_norm

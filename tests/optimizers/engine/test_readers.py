@@ -11,7 +11,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fusedopt._compat import SCHEME_METHOD
+from fusedopt._compat import STORAGE_METHOD
 from fusedopt._engine import Columns, Scheme, Update, rules, update
 from fusedopt._engine.backend import admit, current_backend
 from fusedopt._loader.backends import find_backends
@@ -97,7 +97,7 @@ class View(NamedTuple):
         if self.lazy:
             tensor = torch._neg_view(tensor) if self.lazy == "neg" else tensor.conj()
         size = max(0, end * base.element_size() + self.spare_bytes)
-        getattr(base, SCHEME_METHOD)().resize_(size)
+        getattr(base, STORAGE_METHOD)().resize_(size)
         return tensor
 
 

@@ -9,6 +9,8 @@ from runs import clones, give_grads, make_params, snapshot
 
 
 class Mixed(fusedopt.LAMB):
+    _own_options = (*fusedopt.LAMB._own_options, "is_lion")
+
     def _rule_of(self, group):
         return rules.LION if group.get("is_lion") else rules.LAMB
 

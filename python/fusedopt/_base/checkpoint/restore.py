@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import _callers
 from ..._distributed import inner
 from ..._engine import Entry, Group, Rule, Settings, State, name_of, rules
-from ..state import Member, StateError, check_host_room, conformed, members_of
+from ..state import Member, StateError, check_host_room, conformed, lacks_memory, members_of
 from ..state.formats import weights
 from . import bitsandbytes
 from .counts import with_own_counts
@@ -126,7 +126,8 @@ def _check_rule(rule: Rule, entry: Entry, is_foreign: bool) -> None:
     for key in (moment.key for moment in rule.moments if moment.is_of_squares and is_foreign):
         squares = inner(entry.get(key))
         is_real = isinstance(squares, Tensor) and squares.is_floating_point()
-        if is_real and not (squares.is_meta or squares.is_sparse) and (squares < 0).any():
+        is_dense = is_real and squares.layout == torch.strided and not squares.is_meta
+        if is_dense and not lacks_memory(squares) and (squares < 0).any():
             raise StateError(f"its {key} has values below zero, so it is another update rule's")
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 
 from ... import _host
@@ -32,9 +31,9 @@ def host_bytes(members: Iterable[tuple[Tensor, Scheme]]) -> int:
 
 def is_pinned(entry: Entry) -> bool:
     """Whether it has its room on the host already."""
-    if not torch.cuda.is_initialized():
-        return False
-    return any(isinstance(v, Tensor) and v.dim() and inner(v).is_pinned() for v in entry.values())
+    arrays = (inner(value) for value in entry.values() if isinstance(value, Tensor) and value.dim())
+    # Asking a negated view would copy it, and its memory has not been checked yet.
+    return any(a.is_cpu and not (a.is_neg() or a.is_conj()) and a.is_pinned() for a in arrays)
 
 
 def check_host_room(members: Iterable[tuple[Tensor, Scheme]], grad_bytes: int = 0) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..._distributed import inner
 from ..._engine import Entry, Group, Scheme, Settings, State, refused
 from .arrays import StateError
 from .conform import conformed
@@ -42,7 +43,8 @@ def mended(
     members: Sequence[Member], groups: Sequence[Group], state: State
 ) -> list[tuple[Member, Entry]]:
     """Changes nothing."""
-    check_host_room((m.param, m.scheme) for m in members if not is_pinned(state.get(m.param, {})))
+    on_host = (m for m in members if m.scheme.on_host and inner(m.param).is_cuda)
+    check_host_room((m.param, m.scheme) for m in on_host if not is_pinned(state.get(m.param, {})))
     result = []
     for member in members:
         number, param, scheme, _ = member
