@@ -34,7 +34,8 @@ RECIPES = {
     "adamw": Recipe(fusedopt.AdamW, tolerance=0.03),
     # LAMB's rate is the share of its own norm by which a tensor moves in a step.
     "lamb": Recipe(fusedopt.LAMB, lr=1e-2),
-    "bf16": Recipe(fusedopt.AdamW, torch.bfloat16),
+    "bf16": Recipe(fusedopt.AdamW, torch.bfloat16, tolerance=0.05),
+    "bf16-nearest": Recipe(partial(fusedopt.AdamW, stochastic_rounding=False), torch.bfloat16),
     "bf16-master": Recipe(
         partial(fusedopt.AdamW, master_weights=True), torch.bfloat16, tolerance=0.05
     ),

@@ -104,3 +104,16 @@ def test_idle_parameters_whose_storage_is_freed_share_nothing(device):
     give_grads([late])
     optimizer.step()
     assert (late != 1).all()
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("offset", [0, 3])
+def test_weights_that_are_tied_after_the_first_step(device, kind, offset):
+    base = torch.ones(12, device=device)
+    first, second = base[:8], torch.ones(8, device=device)
+    optimizer = stepped(stepped(kind([first, second])))
+    second.data = base[offset : offset + 8]
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="shares memory"):
+        optimizer.step()
+    assert snapshot(optimizer) == before

@@ -141,3 +141,18 @@ def test_shrunk_storage_is_refused_before_anything_copies_it(device, role, also)
     loads = also == "to be loaded" and role not in ("param", "grad")
     with pytest.raises(ValueError if loads else RuntimeError, match=cause):
         optimizer.load_state_dict(checkpoint) if loads else optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("capturable", [False, True])
+def test_an_interrupt_never_parts_apexs_count_from_its_weights(device, capturable):
+    for moment in itertools.count():
+        (p,) = params = [torch.ones(3, device=device)]
+        optimizer = fusedopt.apex.FusedAdam(params, capturable=capturable)
+        p.grad = torch.ones_like(p)
+        optimizer.step()
+        before = p.clone()
+        was_interrupted = interrupted_at(moment, optimizer.step)
+        assert int(optimizer.param_groups[0]["step"]) == 1 + (not torch.equal(p, before))
+        if not was_interrupted:
+            break

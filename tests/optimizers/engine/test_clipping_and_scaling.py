@@ -105,3 +105,16 @@ def test_a_huge_loss_scale_does_not_overflow_the_norm(device):
 def test_amp_scaling_follows_fused_and_capturable(options, offered):
     optimizer = fusedopt.AdamW(make_params([1], "cpu"), **options)
     assert getattr(optimizer, "_step_supports_amp_scaling", False) == offered
+
+
+@pytest.mark.needs_torch(2, 3)
+@pytest.mark.parametrize("kind", [fusedopt.AdamW, fusedopt.Lion, fusedopt.apex.FusedAdam])
+@pytest.mark.parametrize("master_weights", [True, False])
+def test_a_scaler_steps_fp16_parameters_even_if_they_were_cast_later(device, kind, master_weights):
+    p = torch.ones(9, device=device, requires_grad=True)
+    optimizer = kind([p], betas=(0.9, 0.9), master_weights=master_weights)
+    p.data = p.data.half()
+    scaler = torch.amp.GradScaler(device, init_scale=128)
+    scaler.scale(p.float().sum()).backward()
+    scaler.step(optimizer)
+    torch.testing.assert_close(optimizer.state[p]["exp_avg"], torch.full((9,), 0.1, device=device))

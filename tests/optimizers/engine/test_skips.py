@@ -80,3 +80,15 @@ def test_replays_of_a_graph_are_counted():
         p.grad.fill_(value)
         graph.replay()
     assert optimizer.skipped_steps == 2
+
+
+def test_a_run_is_seen_whichever_parameters_take_turns(device):
+    *heads, trunk = params = make_params([5, 5, 5], device)
+    optimizer = fusedopt.LAMB(params)
+    with warnings_about("in a row") as seen:
+        for step in range(7 + RUN + 1):
+            optimizer.zero_grad()
+            ((heads[step % 2] * trunk).sum() * (1.0 if step < 7 else math.nan)).backward()
+            optimizer.step()
+            assert optimizer.skipped_steps == max(step - 6, 0)
+    assert len(seen) == 1

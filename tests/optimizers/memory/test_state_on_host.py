@@ -1,6 +1,4 @@
 import copy
-import os
-import subprocess
 import threading
 import weakref
 from pathlib import Path
@@ -11,12 +9,14 @@ import torch
 
 import fusedopt
 from fusedopt import _host
-from fusedopt._engine import pinned
+from fusedopt._engine import conveyors, pinned
 from fusedopt._engine.pinned import _PinnedPages, pinned_zeros
+from native import CSRC, output_of
 from optimizers.memory.models import LEAN, Model, made, train, twins
 from reference import OPTIMIZERS
 from runs import SHAPES, clones, give_grads, make_params, snapshot, step_together, through_a_file
 
+HERE = Path(__file__).parent
 RECIPES = [
     *((kind, torch.float32, {}) for kind in OPTIMIZERS[1:]),
     (fusedopt.Adam, torch.float64, {"amsgrad": True}),
@@ -40,14 +40,31 @@ def arrays_of(optimizer):
 
 
 def test_chunks_carry_every_element_once_within_their_bays(tmp_path):
-    csrc, program = Path(__file__).parents[3] / "csrc", tmp_path / "check"
-    sources = [Path(__file__).with_name("check_chunks.cpp"), *(csrc / "core").glob("*.cpp")]
-    compiler = os.environ.get("CXX", "c++")
-    try:
-        subprocess.run([compiler, "-std=c++17", "-I", csrc, *sources, "-o", program], check=True)
-    except FileNotFoundError:
-        pytest.skip("needs a C++ compiler")
-    assert subprocess.run([program], capture_output=True, text=True).stdout == "200 plans\n"
+    sources = HERE / "check_chunks.cpp", *(CSRC / "core").glob("*.cpp")
+    assert output_of(tmp_path, *sources) == "200 plans\n"
+
+
+def test_the_conveyor_orders_its_copies_however_the_streams_are_scheduled(tmp_path):
+    sources = (
+        HERE / "check_conveyor.cpp",
+        CSRC / "cuda/conveyor.cpp",
+        *(CSRC / "core").glob("*.cpp"),
+    )
+    assert output_of(tmp_path, "-I", HERE / "fake_cuda", *sources) == "60 runs\n"
+
+
+def test_a_dock_follows_the_state_and_is_drained_before_it_is_replaced(monkeypatch):
+    backend, empty = mock.Mock(), torch.empty
+    backend.HostLink.side_effect = lambda gpu, address, size: mock.Mock(size=size)
+    monkeypatch.setattr(conveyors, "current_backend", lambda: backend)
+    monkeypatch.setattr(torch, "empty", lambda size, **_: empty(size, device="meta"))
+    monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+    links, each = [], conveyors.Conveyors()
+    for size in 1, 8_000_000, 80 << 20, 20 << 30:
+        each.state_bytes = size
+        links.append(each.link_for(0))
+    assert [link.size for link in links] == [512 << 10, 512 << 10, 10 << 20, 384 << 20]
+    assert [link.drain.call_count for link in links] == [1, 1, 1, 0]
 
 
 def test_it_changes_nothing_for_parameters_on_the_cpu():
