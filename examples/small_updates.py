@@ -27,6 +27,7 @@ RUNS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "float32": (torch.float32, {}),
     "bf16": (torch.bfloat16, {}),
     "bf16, rounded to the nearest": (torch.bfloat16, _NEAREST),
+    "32-bit master weights": (torch.bfloat16, {"master_weights": True}),
     "24-bit weights, 8-bit moments": (torch.bfloat16, _LEAN),
     "the same, rounded to the nearest": (torch.bfloat16, {**_LEAN, **_NEAREST}),
 }

@@ -29,6 +29,11 @@ def is_distributed_checkpoint() -> bool:
     return bool(_locals_in(*(f"{_CHECKPOINT}.{home}" for home in homes)))
 
 
+def wants_every_key() -> bool:
+    """Its get_state_dict looks up each key of the live state. Its load() takes only tensors."""
+    return bool(_locals_in(f"{_CHECKPOINT}.state_dict"))
+
+
 def is_deepspeed_partitioner() -> bool:
     """It swaps flat pieces of the model into the groups, and those look like whole tensors."""
     return bool(_locals_in(*_DEEPSPEED_PARTITIONERS))

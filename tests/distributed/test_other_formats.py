@@ -50,6 +50,8 @@ def through_dcp(source, target, folder, **options):
     [
         (torch.optim.AdamW, {}, INT8, "no values were loaded for its moment exp_avg_codes"),
         (torch.optim.AdamW, {"amsgrad": True}, {}, "max_exp_avg_sq was not loaded"),
+        (fusedopt.apex.FusedAdam, {}, INT8, "no values were loaded for any moment"),
+        (fusedopt.apex.FusedAdam, {}, {}, "no values were loaded for its step"),
         (fusedopt.AdamW, INT8, {}, "no values were loaded for its moment exp_avg"),
         (fusedopt.AdamW, MASTER, {}, "master weights were not loaded"),
         (fusedopt.AdamW, LEAN, {**MASTER, **INT8}, "no values were loaded for its remainder"),
@@ -63,6 +65,25 @@ def test_what_would_be_lost_is_named(
     target = trained(made(given, device)) if is_used else made(given, device)
     with pytest.raises(ValueError, match=named):
         through_dcp(trained(made(saved, device, kind)), target, tmp_path, cpu_offload=cpu_offload)
+
+
+def test_so_it_is_for_apexs_class_which_has_no_count_in_its_entries(tmp_path):
+    with pytest.raises(ValueError, match="no values were loaded for any moment"):
+        through_dcp(trained(made(INT8)), made({}, kind=fusedopt.apex.FusedAdam), tmp_path)
+
+
+def test_clipping_that_comes_with_lambs_state_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="switches on clipping"):
+        through_dcp(trained(made({}, kind=fusedopt.LAMB)), made({}), tmp_path)
+
+
+@pytest.mark.parametrize("options", [MASTER, LEAN])
+def test_dcp_takes_the_optimizer_itself(tmp_path, options):
+    source, target = trained(made(options)), trained(made(options))
+    dcp.save(dict(zip("mo", source)), checkpoint_id=tmp_path)
+    dcp.load(dict(zip("mo", target)), checkpoint_id=tmp_path)
+    step_together(source[1], target[1])
+    assert snapshot(target[1]) == snapshot(source[1])
 
 
 def test_so_it_is_for_a_state_dict_that_the_user_hands_to_dcp(tmp_path):

@@ -90,6 +90,6 @@ def test_the_example_finetunes_a_model_by_name(example, capsys):
 def test_a_pretrained_models_norms_move_at_a_fine_tuning_rate(example, capsys):
     example("small_updates", needs="transformers").main(["distilbert/distilgpt2", "--steps", "8"])
     shares = re.findall(r"norms moved (-?\d+)%", capsys.readouterr().out)
-    exact, _, _, lean, lean_to_the_nearest = map(int, shares)
+    exact, *_, lean, lean_to_the_nearest = map(int, shares)
     assert lean == pytest.approx(exact, abs=10)
     assert lean_to_the_nearest < 0.6 * exact

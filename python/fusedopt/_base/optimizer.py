@@ -42,6 +42,7 @@ class FusedOptimizer(Optimizer):
     # Options that say which optimizer this is, so that no checkpoint may change them.
     _fixed_options: ClassVar[tuple[str, ...]] = ()
     _step_supports_amp_scaling = HandlesScaling()
+    _adopted: list[Group]  # The options of storage that a checkpoint gave each group.
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         self._start_in_this_process()
@@ -116,7 +117,7 @@ class FusedOptimizer(Optimizer):
 
         def export(saved: dict[str, Any]) -> None:
             checkpoint.export(saved, self.param_groups, for_any_sharding)
-            self._templates.note(saved, for_any_sharding)
+            self._templates.note(saved, self.param_groups, for_any_sharding)
 
         with checkpoint.without_strays(self.param_groups, self.state, self._updater.warn_once):
             return _compat.exported_state_dict(self, export)
@@ -132,7 +133,7 @@ class FusedOptimizer(Optimizer):
         checkpoint.check_structure(state_dict)
         state_dict = checkpoint.in_order_of(self.param_groups, state_dict)
         notes: list[str] = []  # These are worth telling only if the load goes ahead.
-        merged = checkpoint.merged_groups(self, state_dict, notes.append)
+        merged, adopted = checkpoint.merged_groups(self, state_dict, self._adopted, notes.append)
         backward.check_options(merged)
         settings = list(map(self._settings, merged))
         self._updater.conveyors.drain()
@@ -142,6 +143,7 @@ class FusedOptimizer(Optimizer):
         for note in notes:
             self._updater.warn_once(note, stacklevel=3)
         self._replace(merged, restored.commit())
+        self._adopted = adopted
         for post_hook in _compat.load_hooks(self, "post"):
             post_hook(self)
 
@@ -186,6 +188,7 @@ class FusedOptimizer(Optimizer):
     def _start_in_this_process(self) -> None:
         self._updater = Updater(self._own_options)
         self._templates = checkpoint.Templates()
+        self._adopted = []
         self._claim = backward.Claim(self)
         self._follower: backward.Follower | None = None
         self._has_all_groups = True

@@ -21,5 +21,6 @@ def _wants_it(group: Group) -> bool:
     if group.get("amp_scaling") is not None:
         return bool(group["amp_scaling"])
     # torch refuses to unscale fp16 gradients itself.
-    has_fp16 = (param.dtype == torch.float16 for param in group["params"])
+    trained = (p for p in group["params"] if p.requires_grad or p.grad is not None)
+    has_fp16 = (param.dtype == torch.float16 for param in trained)
     return bool(group.get("fused") or group.get("capturable") or any(has_fp16))

@@ -132,3 +132,27 @@ def test_adagrad_shares_its_master_weights_too(dtype, key):
     entry = pushed(optimizer).state[p]
     assert entry["sum"].is_shared()
     assert entry[key].is_shared()
+
+
+def test_entries_that_are_swapped_by_hand_load_swapped(device):
+    first, second = params = ones(device=device) + ones(device=device)
+    optimizer = fusedopt.AdamW(params)
+    step_together(optimizer)
+    before = [optimizer.state[p]["exp_avg"].clone() for p in (second, first)]
+    saved = optimizer.state_dict()
+    optimizer.load_state_dict({**saved, "state": {0: saved["state"][1], 1: saved["state"][0]}})
+    torch.testing.assert_close(
+        [optimizer.state[p]["exp_avg"] for p in params], before, rtol=0, atol=0
+    )
+
+
+@pytest.mark.filterwarnings("error")
+def test_counts_that_are_reset_by_hand_load_beside_moments_of_zero():
+    first, second = params = ones(torch.bfloat16) + ones(torch.bfloat16)
+    first.grad, second.grad = torch.ones_like(first), torch.zeros_like(second)
+    (optimizer := fusedopt.Adam(params, master_weights=True)).step()
+    saved = optimizer.state_dict()
+    for entry in saved["state"].values():
+        entry["step"].fill_(0)
+    optimizer.load_state_dict(saved)
+    assert optimizer.state[first]["step"] == 0

@@ -51,6 +51,14 @@ def test_those_that_were_not_given_follow_each_checkpoint():
     optimizer = loaded(fusedopt.AdamW(params), pushed(fusedopt.AdamW(params)).state_dict())
     source = pushed(fusedopt.AdamW(params, **LEAN))
     assert snapshot(loaded(optimizer, source.state_dict())) == snapshot(source)
+    source = pushed(fusedopt.AdamW(params, master_weights=True))
+    assert snapshot(loaded(optimizer, source.state_dict())) == snapshot(source)
+
+
+def test_a_limit_of_infinity_switches_clipping_off_too():
+    saved = fusedopt.AdamW(ones(), max_grad_norm=torch.inf).state_dict()
+    with pytest.warns(UserWarning, match="switches off max_grad_norm"):
+        fusedopt.AdamW(ones(), max_grad_norm=1.0).load_state_dict(saved)
 
 
 @pytest.mark.parametrize(

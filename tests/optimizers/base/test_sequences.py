@@ -132,14 +132,15 @@ class Runs:
         group, damaged = optimizer.param_groups[-1], copy.deepcopy(optimizer.state_dict())
         damaged["state"][0] = {**damaged["state"].get(0, {}), "step": -1}
         give_grads(params_of(optimizer))
-        before, rate = snapshot(optimizer), group["lr"]
+        before, options = snapshot(optimizer), {key: group[key] for key in ("lr", "weight_decay")}
         if choice % 3 == 0:
             group["lr"] = math.nan
         elif choice % 3 == 1:
             group["params"][0].grad = group["params"][0].grad.to_sparse()
+            group["weight_decay"] = 0.1  # Or Adagrad would take it.
         with pytest.raises((ValueError, RuntimeError), match=r"lr must|is sparse|checkpoint"):
             optimizer.step() if choice % 3 < 2 else optimizer.load_state_dict(damaged)
-        group["lr"] = rate
+        group.update(options)
         assert snapshot(optimizer) == before
 
     def overflow(self, _):

@@ -118,3 +118,8 @@ def test_a_scaler_steps_fp16_parameters_even_if_they_were_cast_later(device, kin
     scaler.scale(p.float().sum()).backward()
     scaler.step(optimizer)
     torch.testing.assert_close(optimizer.state[p]["exp_avg"], torch.full((9,), 0.1, device=device))
+
+
+def test_frozen_fp16_weights_beside_float32_adapters_leave_scaling_to_the_scaler():
+    params = [torch.ones(3, dtype=torch.float16), torch.ones(3, requires_grad=True)]
+    assert not fusedopt.AdamW(params)._step_supports_amp_scaling

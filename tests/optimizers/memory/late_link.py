@@ -1,7 +1,7 @@
 """Stands in for the link to a GPU, so that the plan of transfers can be tested without one.
 
 A copy happens as late as CUDA may let it: when it, or a later one in its direction, is awaited.
-Until then its target holds NaN.
+Until then its target holds NaN. Its source is read either then, or as early as may be.
 """
 
 import ctypes
@@ -48,6 +48,7 @@ class LateLink:
         assert not any(self._queues.values()), "a copy was never awaited"
 
     def _queued(self, kind, source, target):
+        source = source.clone() if self.reads_early else source
         self._queues[kind].append(ticket := (kind, source, target))
         self.under_way[kind] += source.numel() * source.element_size()
         self.most[kind] = max(self.most[kind], self.under_way[kind])
@@ -55,6 +56,6 @@ class LateLink:
         return ticket
 
 
-def with_fresh_counts():
+def with_fresh_counts(reads_early=False):
     counts = {name: Counter() for name in ("under_way", "most", "copies")}
-    return type("Link", (LateLink,), {**counts, "allocations": 0})
+    return type("Link", (LateLink,), {**counts, "allocations": 0, "reads_early": reads_early})

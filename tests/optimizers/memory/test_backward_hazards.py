@@ -273,4 +273,8 @@ def test_clipping_that_would_clip_nothing_is_refused(clip):
     assert torch.nn.utils.clip_grad_norm_(params, math.inf) == 0
     clip(others, 0.5)
     assert other.grad.max() <= 0.5
-    optimizer.step()
+    replacement = fusedopt.AdamW(params)
+    p.sum().backward()
+    clip(params, 0.5)
+    replacement.step()
+    assert replacement.state[p]["step"] == optimizer.state[p]["step"] == 1

@@ -177,6 +177,7 @@ def test_a_view_outlives_its_optimizer(device, link):
     "detour",
     [
         lambda model: torch.autograd.grad(model(5), [model.blocks[1][0].weight]),
+        lambda model: torch.autograd.grad(model(5), list(model.blocks.parameters())),
         lambda model: model(5).backward(inputs=[model.blocks[1][0].weight]),
         lambda model: model.unused.weight.sum().backward(),
         lambda model: model.blocks[0](model.first.bias).sum().backward(),
@@ -239,6 +240,58 @@ def test_a_users_hooks_see_and_change_the_whole_sum(device, link, is_registered_
     assert_same_run(runs)
 
 
+@pytest.mark.parametrize("source", ["another tensor", "the end of the pass"])
+def test_a_write_to_a_gradient_that_is_on_its_way_is_kept(device, link, monkeypatch, source):
+    if device == "cpu":
+        monkeypatch.setattr(parker, "Link", late_link.with_fresh_counts(reads_early=True))
+    pair = twins(Model().to(device), grad_device="cpu")
+    for model, _ in pair:
+
+        def halve(model=model):
+            for p in model.blocks.parameters():
+                if p.grad is not None:
+                    p.grad.mul_(0.5)
+
+        def at_the_end(_, halve=halve):
+            torch.autograd.Variable._execution_engine.queue_callback(halve)
+
+        if source == "another tensor":
+            model.blocks[1][0].weight.register_hook(lambda _, halve=halve: halve())
+        else:
+            model.last.bias.register_hook(at_the_end)
+    assert_same_run(pair)
+
+
+def test_gradients_that_the_user_keeps_in_one_buffer_stay_there(pair):
+    model, _ = pair[0]
+    flat = torch.zeros(2, 48, device=model.first.bias.device)
+    model.first.bias.grad, model.last.bias.grad = flat
+    backward(model, 0), backward(model, 1)
+    assert torch.equal(flat, torch.stack([model.first.bias.grad, model.last.bias.grad]))
+
+
+def test_a_newer_optimizer_takes_over_and_the_older_says_so(pair):
+    model, older = pair[0]
+    newer = made(fusedopt.AdamW, model)
+    train(model, newer)
+    assert not is_parked(older, model.first.weight)
+    with pytest.warns(UserWarning, match="grad_device.* no longer applies"):
+        train(model, older)
+
+
+@pytest.mark.gpu
+def test_host_memory_outlives_a_step_that_is_still_reading_it():
+    (model, optimizer), plain = twins(Model().cuda(), grad_device="cpu")
+    train(model, optimizer), train(*plain, range(4))
+    optimizer.zero_grad()
+    model(3).backward()
+    torch.cuda._sleep(500_000_000)
+    optimizer.step(), optimizer.zero_grad()
+    del optimizer
+    gc.collect()
+    assert all(map(torch.equal, model.parameters(), plain[0].parameters()))
+
+
 def test_channels_last_sparse_and_shared_between_segments(device, link):
     class Odd(torch.nn.Module):
         def __init__(self):
@@ -276,6 +329,7 @@ def test_too_little_host_memory_is_named_before_anything_has_changed(pair, monke
         with pytest.raises(RuntimeError, match=r'grad_device="cpu" needs .* GB of host memory'):
             train(model, optimizer)
     assert snapshot(optimizer) == before
+    assert all(p.grad is None for p in model.parameters())
     assert_same_run(pair)
 
 

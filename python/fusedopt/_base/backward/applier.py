@@ -46,6 +46,7 @@ class Applier:
         self._owner, self._updater, self._surroundings = owner, updater, surroundings
         self._round: _Round | None = None
         self._accumulating = 0
+        self.is_wanted = False  # By any group.
         self.bucket_bytes = BUCKET_BYTES
 
     @contextlib.contextmanager
@@ -102,7 +103,7 @@ class Applier:
         if self._round and self._round.updating.has_failed:
             self._round = None
         if self._round is None:
-            is_wanted = self._updater.skips_by_tensor and not self._accumulating
+            is_wanted = self.is_wanted and not self._accumulating
             if not (is_wanted and self._surroundings.hooks_can_act("step_in_backward")):
                 return False
             self._round = self._begin(current)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -20,7 +20,7 @@ from .obstacles import NOTHING_TO_CLIP
 
 class Applied(Protocol):
     @property
-    def taken(self) -> Container[int]: ...
+    def taken(self) -> Iterable[int]: ...
 
 
 _rounds: weakref.WeakValueDictionary[int, Applied] = weakref.WeakValueDictionary()
@@ -44,11 +44,9 @@ def _guarded(clip: Callable[..., Any]) -> Callable[..., Any]:
         if not is_compiling() and _rounds:
             parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
             limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
-            rounds = _rounds.copy().values()
-            if (
-                any(id(p) in each.taken for each in rounds for p in parameters)
-                and limit != math.inf
-            ):
+            without = {id(param) for param in parameters if param.grad is None}
+            applied = (key for each in _rounds.copy().values() for key in each.taken)
+            if limit != math.inf and not without.isdisjoint(applied):
                 raise RuntimeError(NOTHING_TO_CLIP)
         return clip(parameters, *args, **kwargs)
 

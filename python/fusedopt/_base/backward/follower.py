@@ -5,8 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable
 
-from torch import Tensor
-
 from ..._engine import Group, Outcome, Scalar
 from ..step import Owner, Updater
 from . import obstacles, passes
@@ -30,17 +28,17 @@ class Follower:
         self._parker = Parker(self._owner, updater, self._surroundings)
         self._collector = Collector([self._applier, self._parker], self._parker.fetch)
         claim.on_loss = self._collector.hooks.remove
+        self._notes: list[str] = []  # Only an optimizer that goes on to step has to hear them.
         self.accumulating = self._applier.accumulating
 
-    def follow_groups(self) -> tuple[list[Tensor], set[int]]:
-        """Of the parameters to be stepped in backward: those that had no hook, and those lost."""
+    def follow_groups(self) -> None:
         groups = self._owner.param_groups
         applied = {id(p): p for g in groups if g.get("step_in_backward") for p in g["params"]}
         parked = {id(p): p for g in groups if g.get("grad_device") for p in g["params"]}
         if applied:
             obstacles.check_trainer()
         # Earlier buckets could not be taken back, so a bad gradient skips its own tensor alone.
-        self._updater.skips_by_tensor = bool(applied)
+        self._applier.is_wanted = self._updater.skips_by_tensor = bool(applied)
         wanted = {**parked, **applied}
         self._claim.extend(wanted)
         lost = self._claim.lost_among(wanted)
@@ -49,7 +47,11 @@ class Follower:
         self._parker.keep([param for param in params if id(param) in parked])
         if new := self._collector.hooks.keep_on(params, also_before=parked):
             self._surroundings.watch(new, params)
-        return [param for param in new if id(param) in applied], lost & applied.keys()
+        self._notes = []
+        if lost:
+            self._notes.append(obstacles.OUTBID if lost & applied.keys() else obstacles.UNPARKED)
+        if any(param.grad is not None for param in new if id(param) in applied):
+            self._notes.append(obstacles.MISSED_A_PASS)
 
     def settle(self) -> None:
         """Has the current streams wait for both sinks. Drops what a failed pass left waiting."""
@@ -64,17 +66,14 @@ class Follower:
 
     def before_step(self, found_inf: Scalar | None) -> list[Outcome]:
         """Returns the outcomes of the updates that this step has had inside backward."""
-        is_in_backward = self._updater.skips_by_tensor
-        if is_in_backward and passes.is_running():
+        if self._applier.is_wanted and passes.is_running():
             raise RuntimeError(obstacles.STEP_IN_A_HOOK)
         self.settle()
         outcomes = self._applier.end_round()
-        if is_in_backward and found_inf is not None:
+        if self._applier.is_wanted and found_inf is not None:
             raise RuntimeError(f"{obstacles.SCALER}. A pass that has run stays applied.")
-        new, lost = self.follow_groups()
-        if lost:
-            self._updater.warn_once(obstacles.OUTBID)
-        if any(param.grad is not None for param in new):
-            self._updater.warn_once(obstacles.MISSED_A_PASS)
-        self._parker.can_park()  # FSDP1 calls no hook, so its warning can come only from here.
+        self.follow_groups()
+        for note in self._notes:
+            self._updater.warn_once(note)
+        self._parker.is_held_back()  # FSDP1 calls no hook, so only here can that be told.
         return outcomes

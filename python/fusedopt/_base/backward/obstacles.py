@@ -36,6 +36,10 @@ OUTBID = (
     "another optimizer has some of this one's parameters too. Only the newer of the two can have "
     "step_in_backward, and if it has, it uses up their gradients and the older never updates them"
 )
+UNPARKED = (
+    'a newer optimizer has some of this one\'s parameters too, so its grad_device="cpu" no longer '
+    "applies to them. Drop the newer one, or give it that option"
+)
 NOTHING_TO_CLIP = (
     "there are no gradients left to clip: step_in_backward has applied them as they were. Remove "
     f"the call, or {TAKE_GRAD_DEVICE}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ... import _callers
 from ..._distributed import inner, is_distributed, is_dtensor, is_fsdp1s, placed_like
 from ..._engine import Entry
 from ..state.formats import codes
@@ -43,8 +44,8 @@ def saved_form(param: Tensor, entry: Entry, for_any_sharding: bool) -> Entry:
         # Whoever trains with 8-bit moments has no room on the GPU for a header for each element,
         # and torch wants all of a state on one device.
         entry = _spread({key: _on_host(key, value) for key, value in entry.items()})
-        # It cannot load the int of an earlier checkpoint into a tensor.
-        entry[codes.LENGTH] = param.numel()
+        if _callers.wants_every_key():
+            entry[codes.LENGTH] = param.numel()  # An earlier checkpoint's int fits no tensor.
     elif is_coded and is_dtensor(param):
         entry = _SpreadEntry(_spread(entry))
     elif is_coded:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterator
 from copy import deepcopy
 from typing import Any, Protocol
@@ -9,12 +10,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ... import _callers
 from ..._engine import Group, Rule, rules
 from ..options import OPTIONS, Carried, check_together, check_values, dtype_name, plain
 from . import bitsandbytes
 
 FORMAT_KEY = "fusedopt_format"
 NEWEST_FORMAT = 3
+_OF_STORAGE = {name for name, option in OPTIONS.items() if option.carried is Carried.UNLESS_GIVEN}
 
 
 class Loader(Protocol):
@@ -31,18 +34,22 @@ class Loader(Protocol):
 
 
 def merged_groups(
-    optimizer: Loader, checkpoint: dict[str, Any], warn: Callable[[str], None]
-) -> list[Group]:
-    """The checkpoint's options over the optimizer's own, with the optimizer's parameters."""
+    optimizer: Loader, checkpoint: dict[str, Any], adopted: list[Group], warn: Callable[[str], None]
+) -> tuple[list[Group], list[Group]]:
+    """The checkpoint's options over the optimizer's own, with the optimizer's parameters.
+
+    Also returns the options of storage that it gave each group. Those are `adopted` next time.
+    """
     groups, saved_groups = optimizer.param_groups, checkpoint["param_groups"]
     ours, theirs = ([len(g["params"]) for g in each] for each in (groups, saved_groups))
     if ours != theirs:
         raise ValueError(
             f"the checkpoint's groups have {theirs} parameters, but the optimizer's have {ours}"
         )
-    merged = []
+    merged, now_adopted = [], []
     for number, (group, saved) in enumerate(zip(groups, saved_groups)):
         _check_format(saved)
+        group = _as_given(group, adopted[number] if number < len(adopted) else {})
         rule = optimizer._rule_of(group)
         if any(bitsandbytes.is_theirs(checkpoint["state"].get(k, {})) for k in saved["params"]):
             saved, saved_rule = bitsandbytes.translated_group(saved, rule), rule
@@ -50,7 +57,7 @@ def merged_groups(
             saved_rule = rules.marked_by(saved)
         is_relative = saved_rule is not rule and saved_rule.keys == rule.keys
         try:
-            new = {**group, **_taken(optimizer, group, saved, is_relative)}
+            new = {**group, **(taken := _taken(optimizer, group, saved, is_relative))}
             check_together(check_values(new, warn))
         except (TypeError, ValueError) as error:
             raise ValueError(f"in group {number} of the checkpoint, {error}") from None
@@ -59,7 +66,15 @@ def merged_groups(
         for difference in _differences(group, saved, new):
             warn(difference)
         merged.append(new)
-    return merged
+        now_adopted.append({key: taken[key] for key in taken.keys() & _OF_STORAGE})
+    return merged, now_adopted
+
+
+def _as_given(group: Group, adopted: Group) -> Group:
+    """Without what only an earlier checkpoint asked for."""
+    unset = [key for key, value in adopted.items() if group.get(key) == value]
+    kept = {key: value for key, value in group.items() if key not in unset}
+    return {**kept, **{key: None for key in unset if not OPTIONS[key].unlisted}}
 
 
 def _check_format(saved: Group) -> None:
@@ -97,7 +112,10 @@ def _taken(optimizer: Loader, group: Group, saved: Group, is_of_another_rule: bo
 
 def _differences(old: Group, saved: Group, new: Group) -> Iterator[str]:
     """How the run will differ from the one that was saved, or the one that was asked for."""
-    if old.get("max_grad_norm") and not new["max_grad_norm"]:
+    clipped, clips = (each.get("max_grad_norm") not in (None, 0, math.inf) for each in (old, new))
+    if clips and not clipped and _callers.is_distributed_checkpoint():  # Which hides its rule.
+        yield f"the checkpoint switches on clipping, with max_grad_norm={new['max_grad_norm']}"
+    if old.get("max_grad_norm") and (not new["max_grad_norm"] or (clipped and not clips)):
         yield (
             "the checkpoint switches off max_grad_norm, which this optimizer was made with. To "
             "have that back, set it in optimizer.param_groups after loading."
@@ -108,7 +126,9 @@ def _differences(old: Group, saved: Group, new: Group) -> Iterator[str]:
         if not option.is_shared and option.default is not None and saved[key] != goes_on_as:
             yield f"the checkpoint has {key}={saved[key]}, which this optimizer lacks"
     # Apex and DeepSpeed decouple the decay by default, and their checkpoints do not record it.
-    was_decoupled = saved.get("decoupled_weight_decay", "bias_correction" in saved or None)
+    was_decoupled = saved.get(
+        "decoupled_weight_decay", "bias_correction" in saved.keys() - old or None
+    )
     is_decoupled = new.get("decoupled_weight_decay", "always_adapt" in new or None)
     is_known = was_decoupled is not None and is_decoupled is not None
     if is_known and new["weight_decay"] and bool(was_decoupled) != bool(is_decoupled):

@@ -19,7 +19,7 @@ from . import bitsandbytes
 from .counts import with_own_counts
 from .groups import FORMAT_KEY
 from .structure import MOMENTS
-from .templates import Templates, check_nothing_was_passed_over
+from .templates import WAY_OUT, Templates, check_nothing_was_passed_over
 
 # torch's Adamax and NAdam keep these beside moments that have the names of ours.
 _KEYS_OF_OTHER_RULES = ("exp_inf", "mu_product")
@@ -49,7 +49,10 @@ class Restored:
             originals = [unclaimed.pop(key, {}) for key in saved["params"]]
             entries += with_own_counts(group, saved, originals, each)
         members = [(m, entry) for m, entry in zip(members_of(groups, settings), entries) if entry]
-        check_host_room((m.param, m.scheme) for m, e in members if not templates.has_lent(e))
+        templates.check_some_moment_came([(m.param, e) for m, e in members], saved_groups)
+        check_host_room(
+            (m.param, m.scheme) for m, e in members if not templates.lent_keys(m.param, e)
+        )
         self._state: dict[Any, Entry] = defaultdict(dict)
         for member, entry in members:
             group, saved = groups[member.group], saved_groups[member.group]
@@ -59,9 +62,11 @@ class Restored:
                     entry = {key: entry[key] for key in entry if key not in weights.KEYS}
                 self._state[member.param] = self._restored(member, entry)
             except StateError as error:
-                raise ValueError(
-                    f"the checkpoint does not fit {name_of(groups, member.number)}: {error}"
-                ) from None
+                cause = str(error)
+                if self._has_only_our_keys and WAY_OUT not in cause:
+                    cause += f". {WAY_OUT}"
+                name = name_of(groups, member.number)
+                raise ValueError(f"the checkpoint does not fit {name}: {cause}") from None
         self._state.update(unclaimed)  # As in torch, state that belongs to no parameter is kept.
 
     @torch.no_grad()
@@ -76,17 +81,17 @@ class Restored:
         if FORMAT_KEY in saved and _is_users_alone(entry):
             return entry
         _check_rule(rule, entry, is_foreign=FORMAT_KEY not in saved)
-        was_filled = self._templates.was_filled(entry)
-        if was_filled or self._has_only_our_keys:
+        written = self._templates.written_keys(member.param, entry)
+        if self._has_only_our_keys or ("step" in written and not MOMENTS.isdisjoint(written)):
             check_nothing_was_passed_over(member.param, entry, saved, member.scheme)
-        if was_filled:
-            return self._templates.as_filled(entry, saved, member.scheme, self._warn)
-        return entry
+        return self._templates.as_filled(member.param, entry, saved, member.scheme, self._warn)
 
     def _restored(self, member: Member, entry: Entry) -> Entry:
         param, live = member.param, self._live.get(member.param, {})
-        # The tensors of such an entry stand for the optimizer's own, even where they are copies.
-        is_lent = self._templates.has_lent(entry)
+        # A distributed checkpoint's tensors stand for the optimizer's own, even if they are copies.
+        stand_ins = (
+            self._templates.lent_keys(param, entry) if self._templates.is_distributed else ()
+        )
         refills = {}
 
         def reuse(key: str, found: Tensor) -> Tensor | None:
@@ -95,7 +100,7 @@ class Restored:
                 return None
             if _whereabouts(ours) == _whereabouts(found):
                 return ours
-            if is_lent and key != "step":
+            if key in stand_ins and key != "step":
                 refills[key] = ours, found
                 return ours
             return None

@@ -99,7 +99,7 @@ def _check_whole(entry: Entry, scheme: Scheme) -> None:
 
 
 def _shard_of(param: Tensor, array: Array, value: Any) -> Tensor:
-    """This rank's part of what an entry holds for a array."""
+    """This rank's part of what an entry holds for an array."""
     if array.shape is not None:
         headers: Tensor = value  # Checked with their codes.
         return headers

@@ -40,12 +40,10 @@ def check_host_room(members: Iterable[tuple[Tensor, Scheme]], grad_bytes: int = 
     state_bytes = host_bytes(members)
     needed = state_bytes + grad_bytes
     if needed and needed > (available := _host.available_bytes()):
-        askers = ['state_device="cpu"'] * bool(state_bytes) + ['grad_device="cpu"'] * bool(
-            grad_bytes
-        )
-        shrink = ', or shrink the state with state_dtype="int8" and master_bits=24'
+        sizes = {'state_device="cpu"': state_bytes, 'grad_device="cpu"': grad_bytes}
+        remedy = ', or shrink the state with state_dtype="int8" and master_bits=24'
         raise RuntimeError(
-            f"{' with '.join(askers)} needs {needed / 1e9:.3g} GB of host memory, and "
-            f"{available / 1e9:.3g} GB are available. Free some{shrink * bool(state_bytes)}. "
-            "Nothing was changed."
+            f"{' with '.join(filter(sizes.get, sizes))} needs {needed / 1e9:.3g} GB of host "
+            f"memory, and {available / 1e9:.3g} GB are available. Free some"
+            f"{remedy if state_bytes else ''}. Nothing was changed."
         )

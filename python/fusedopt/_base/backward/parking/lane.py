@@ -6,6 +6,7 @@ pass may fail anywhere, or not accumulate at all as in `torch.autograd.grad`, an
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class _Transfer(NamedTuple):
     parked: Parked
     ticket: Ticket
     size: int
-    version: int  # Of the view, when the transfer began.
+    version: int  # Of its source, when it began.
 
 
 class Lane:
@@ -46,6 +47,7 @@ class Lane:
 
     def fetch(self, param: Tensor, parked: Parked) -> None:
         """Makes the parked sum `param.grad` on the GPU, where autograd is about to add to it."""
+        self._return_unsummed()
         self._skip_to(param)
         transfer = self._ahead.pop(id(param), None)
         if transfer and not _is_current(transfer, parked):
@@ -68,7 +70,7 @@ class Lane:
         while self._leaving and _bytes_in(self._leaving) + size > LEAVING_BYTES:
             self._arrive(next(iter(self._leaving)))
         ticket = self._link.send(inner(grad), parked.host)
-        self._leaving[id(param)] = _Transfer(param, grad, parked, ticket, size, 0)
+        self._leaving[id(param)] = _Transfer(param, grad, parked, ticket, size, grad._version)
         if at_once:
             self._arrive(id(param))
 
@@ -77,14 +79,18 @@ class Lane:
         for transfer in self._ahead.values():
             self._link.wait(transfer.ticket)
         self._ahead.clear()
-        for param, fetched, _ in [] if has_failed else list(self._summing.values()):
-            grad = param.grad
-            if grad is not None and id(grad) == fetched and not grad.requires_grad:
-                self.send(param, grad, at_once=False)  # Nothing was added to it.
-        self._summing.clear()
+        if has_failed:
+            self._summing.clear()
+        self._return_unsummed()
         for key in list(self._leaving):
             self._arrive(key, is_trusted=not has_failed)
         self._link.hand_over()
+
+    def __del__(self) -> None:
+        """After a failed pass, copies may still be using memory that is about to be freed."""
+        with contextlib.suppress(RuntimeError):  # As at exit.
+            for transfer in *self._ahead.values(), *self._leaving.values():
+                self._link.wait(transfer.ticket)
 
     def _berth_of(self, param: Tensor, grad: Tensor) -> Parked | None:
         """If autograd has added in place. As in torch, a sum then stays the same tensor."""
@@ -95,10 +101,20 @@ class Lane:
         return leaving.parked if leaving and leaving.on_gpu is grad else None
 
     def _arrive(self, key: int, is_trusted: bool = True) -> None:
-        param, on_gpu, parked, ticket, *_ = self._leaving.pop(key)
+        param, on_gpu, parked, ticket, _, version = self._leaving.pop(key)
         self._link.wait(ticket)
         if is_trusted and param.grad is on_gpu:
+            if on_gpu._version != version:  # A hook has changed it on its way.
+                self._link.wait(self._link.send(inner(on_gpu), parked.host))
             param.grad = parked.view
+
+    def _return_unsummed(self) -> None:
+        """Those that autograd only looked at, as in `torch.autograd.grad`."""
+        for param, fetched, _ in list(self._summing.values()):
+            grad = param.grad
+            if grad is not None and id(grad) == fetched and not grad.requires_grad:
+                self.send(param, grad, at_once=False)
+        self._summing.clear()
 
     def _skip_to(self, param: Tensor) -> None:
         """Drops what was expected before it, since this pass seems to leave that out."""

@@ -38,14 +38,17 @@ class Link:
 
     def view(self, loan: Loan) -> Tensor:
         host = loan.host
+        address = address_on(self._gpu, host)
         # As bytes, since this interface has no name for bf16.
         vars(loan)["__cuda_array_interface__"] = {
             "shape": (host.numel() * host.element_size(),),
             "typestr": "|u1",
-            "data": (address_on(self._gpu, host), False),
+            "data": (address, False),
             "version": 2,
         }
         raw = torch.as_tensor(loan, device=torch.device("cuda", self._gpu))
+        if raw.data_ptr() != address:
+            raise RuntimeError(f"torch cannot view pinned host memory from GPU {self._gpu}")
         return raw.view(host.dtype).as_strided(host.shape, host.stride()).data
 
     def fetch(self, host: Tensor) -> tuple[Tensor, Ticket]:

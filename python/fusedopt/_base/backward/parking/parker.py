@@ -43,13 +43,12 @@ class Parker:
             self._params, self._lanes, self._has_checked_room = wanted, {}, False
             self._garage.keep(wanted)
 
-    def can_park(self) -> bool:
-        """It warns if a wrapper leaves nothing to save."""
+    def is_held_back(self) -> bool:
+        """By a wrapper that leaves nothing to save. It warns of that."""
         params = [param for param in self._params.values() if Link.key_for(param)]
-        if params and (reducer := self._surroundings.reducers.wrapper_of(params)):
+        if reducer := self._surroundings.reducers.wrapper_of(params) if params else None:
             self._updater.warn_once(obstacles.NOT_PARKED.format(reducer))
-            return False
-        return bool(params)
+        return reducer is not None
 
     def fetch(self, param: Tensor, current: Pass) -> None:
         """Before autograd adds to its gradient."""
@@ -66,8 +65,12 @@ class Parker:
         # FSDP2 adds to a parked sum by itself, on a stream of its own.
         if not is_plain or not Link.key_for(shard) or self._garage.parked(param):
             return False
+        if shard is grad and grad._base is not None:
+            return False  # The user has made it part of a buffer, and counts on that.
         if not self._has_checked_room:
+            param.grad = None  # If this raises, a retry must not add to it.
             self._check_room()
+            param.grad = grad
         return True
 
     def receive(self, bucket: Bucket) -> None:
@@ -90,7 +93,8 @@ class Parker:
         if current is not self._pass:
             self.settle()
             self._pass = current
-            self._is_active = self.can_park() and self._surroundings.hooks_can_act("grad_device")
+            is_wanted = any(map(Link.key_for, self._params.values())) and not self.is_held_back()
+            self._is_active = is_wanted and self._surroundings.hooks_can_act("grad_device")
             for lane in self._lanes.values():
                 lane.begin_pass()
         return self._is_active
