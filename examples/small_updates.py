@@ -3,8 +3,8 @@
     python examples/small_updates.py distilbert/distilgpt2
 
 Every run starts from the same bf16 values and computes in float32, so only the storage differs.
-It prints each run's loss on held-out text, and how far the weights of the model's norms moved
-along the way that they went in float32. docs/precision.md has the results.
+It prints each run's loss on held-out text, how far the weights of the model's norms moved along the
+way that they went in float32, and how many never moved. docs/precision.md has the results.
 """
 
 from __future__ import annotations
@@ -56,8 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         tuned = copy.deepcopy(model)
         moved = train(tuned, batches[HELD_OUT:], dtype, lr=options.lr, **storage)
         exact = moved if exact is None else exact
-        share = moved @ exact / (exact @ exact)
-        print(f"{name:34} loss {held_out_loss(tuned, batches):.3f}, norms moved {share:.0%}")
+        share, frozen = moved @ exact / (exact @ exact), (moved == 0).float().mean()
+        loss = held_out_loss(tuned, batches)
+        print(f"{name:34} loss {loss:.3f}, norms moved {share:.0%}, {frozen:.0%} unchanged")
 
 
 def train(model: Any, batches: Sequence[Tensor], dtype: torch.dtype, **options: Any) -> Tensor:

@@ -92,7 +92,8 @@ def checked_step(optimizer, grad_scale=1.0, step=None):
     norm = sum(float((g / grad_scale).square().sum()) for g in grads.values()) ** 0.5
     expected = []
     for (p, group), master in zip(slots, masters):
-        mastered = group["master_weights"] and p.element_size() == 2
+        was_cast = not {"remainder", "remainder8", "master"}.isdisjoint(optimizer.state.get(p, {}))
+        mastered = group["master_weights"] and (p.element_size() == 2 or was_cast)
         weights, ratio, state = exact(master if mastered else p), 1.0, {}
         before = {"param": weights}
         if p in grads:

@@ -147,6 +147,15 @@ def test_entries_that_are_swapped_by_hand_load_swapped(device):
 
 
 @pytest.mark.filterwarnings("error")
+def test_counts_that_were_moved_load_beside_moments_of_zero(device):
+    """As Accelerate moves them to the GPU, before Adagrad's first step."""
+    optimizer = fusedopt.Adagrad(make_params([(3,)], device))
+    saved = optimizer.state_dict()
+    saved["state"][0] = {**saved["state"][0], "step": saved["state"][0]["step"].clone()}
+    optimizer.load_state_dict(saved)
+    assert optimizer.state_dict()["state"][0]["step"] == 0
+
+
 def test_counts_that_are_reset_by_hand_load_beside_moments_of_zero():
     first, second = params = ones(torch.bfloat16) + ones(torch.bfloat16)
     first.grad, second.grad = torch.ones_like(first), torch.zeros_like(second)

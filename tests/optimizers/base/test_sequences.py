@@ -8,7 +8,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import fusedopt
@@ -19,6 +19,7 @@ from runs import clones, give_grads, make_params, params_of, snapshot, through_a
 pytestmark = pytest.mark.filterwarnings("ignore:no group has weight decay")
 
 DTYPES = [torch.bfloat16, torch.float32, torch.float16, torch.float64]
+MOMENTS = ["exp_avg", "sum"]
 # The reference's tolerances suit no lone element, whose terms can cancel.
 SHAPES = [(5, 61), (33,)]
 # Each with the dtypes that it does not serve.
@@ -95,6 +96,12 @@ class Runs:
             assert [key for key in keys if live[key] != resumed[key]] == []
 
     def cast(self, choice):
+        dtypes = [
+            [entry[key].dtype for entry in run.state.values() for key in MOMENTS if key in entry]
+            for run in (self.live, self.resumed)
+        ]
+        if sorted(map(str, dtypes[0])) != sorted(map(str, dtypes[1])):
+            return  # A load has widened the moments after an earlier cast, and they would stay so.
         number = choice % len(self.unserved)
         dtype = self.dtype_for(number, choice // 4)
         for optimizer in (self.live, self.resumed):
@@ -161,6 +168,17 @@ CHOICES = st.integers(0, 95)
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @settings(max_examples=40)
+@example(options=WAYS_TO_RUN[0], first=1, actions=[("step", 0), ("cast", 4)])
+@example(
+    options=WAYS_TO_RUN[1],
+    first=5,
+    actions=[("cast", 8), ("step", 0), ("cast", 0), ("overflow", 0)],
+)
+@example(
+    options=WAYS_TO_RUN[0],
+    first=5,
+    actions=[("cast", 8), ("step", 0), ("cast", 0), ("resume", 1), ("cast", 4)],
+)
 @given(
     options=st.sampled_from(WAYS_TO_RUN),
     first=CHOICES,

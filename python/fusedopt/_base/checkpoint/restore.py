@@ -13,7 +13,15 @@ from torch import Tensor
 from ... import _callers
 from ..._distributed import inner
 from ..._engine import Entry, Group, Rule, Settings, State, name_of, rules
-from ..state import Member, StateError, check_host_room, conformed, lacks_memory, members_of
+from ..state import (
+    Member,
+    StateError,
+    check_host_room,
+    conformed,
+    lacks_memory,
+    left_over,
+    members_of,
+)
 from ..state.formats import weights
 from . import bitsandbytes
 from .counts import with_own_counts
@@ -107,6 +115,9 @@ class Restored:
 
         is_made = not _is_users_alone(entry)
         result = conformed(param, entry, member.scheme, reuse) if is_made else dict(entry)
+        if left_over(param, result, member.scheme):  # The next update makes new ones from that.
+            for key in result.keys() & set(weights.KEYS) - entry.keys():
+                del result[key]
         self._refills += [pair for key, pair in refills.items() if inner(result[key]) is pair[0]]
         for key, value in result.items():
             if value is entry.get(key) and value is not live.get(key):

@@ -85,8 +85,9 @@ class Templates:
         if self.is_distributed:
             pairs = [(old[k], new.get(k)) for old, new in zip(self._floats, saved) for k in old]
             was_loaded = not written and len(pairs) > 1 and all(a is not b for a, b in pairs)
-        else:  # Counts may also be set by hand, beside moments that need no change.
-            was_loaded = "step" in written and not any(map(Tensor.any, moments))
+        else:  # Counts may also be set by hand or moved, beside moments that need no change.
+            in_place = (self.written_keys(*pair) & self.lent_keys(*pair) for pair in entries)
+            was_loaded = any("step" in k for k in in_place) and not any(map(Tensor.any, moments))
         if was_loaded:
             raise ValueError(f"no values were loaded for any moment. {WAY_OUT}")
 

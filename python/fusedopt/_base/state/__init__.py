@@ -5,7 +5,7 @@ from .conform import LAST_FLOAT32_COUNT, conformed, count_from
 from .extent import NO_MEMORY, lacks_memory, span_of
 from .formats.codes import CodedEntry
 from .host_room import check_host_room, host_bytes
-from .masters import master_value
+from .masters import left_over, master_value
 from .mend import Member, install, members_of, mended
 from .movers import has_host_state, restrain_movers
 
@@ -23,6 +23,7 @@ __all__ = [
     "host_bytes",
     "install",
     "lacks_memory",
+    "left_over",
     "master_value",
     "members_of",
     "mended",

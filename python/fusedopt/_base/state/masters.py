@@ -19,7 +19,7 @@ def master_value(param: Tensor, entry: Entry, scheme: Scheme) -> Tensor:
     own = weights.format_for(real_of(dense.dtype), scheme)
     earlier = left_over(param, entry, scheme)
     if earlier and (exact := _before_the_cast(earlier, dense, entry)) is not None:
-        _reals(value).copy_(exact)
+        _reals(value).copy_(own.join(*own.split(exact)) if own else exact)
     elif own and own.key in entry:
         extra = _reals(inner(entry[own.key]).to(value.device))
         _reals(value).copy_(own.join(_reals(value), extra))

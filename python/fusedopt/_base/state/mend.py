@@ -52,7 +52,7 @@ def mended(
             entry = conformed(param, state.get(param, {}), scheme)
         except StateError as error:
             raise refused(groups, number, error) from None
-        if earlier := left_over(param, entry, scheme):
+        while earlier := left_over(param, entry, scheme):
             del entry[earlier.key]
         result.append((member, entry))
     return result
