@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ._lamb import LAMB
     from ._lion import Lion
     from ._loader import BackendError
-    from .transformers._options import for_trainer
+    from .transformers._call import for_trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,7 +35,7 @@ _HOMES = {
     "LAMB": "_lamb",
     "Lion": "_lion",
     "BackendError": "_loader",
-    "for_trainer": "transformers._options",
+    "for_trainer": "transformers._call",
 }
 
 

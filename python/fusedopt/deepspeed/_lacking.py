@@ -2,8 +2,6 @@
 
 from typing import ClassVar, NoReturn
 
-from ._hook import HOOK
-
 
 class NamesWhatItLacks:
     name: ClassVar[str]  # The op's.
@@ -11,5 +9,5 @@ class NamesWhatItLacks:
     def __getattr__(self, function: str) -> NoReturn:
         raise AttributeError(
             f"fusedopt serves DeepSpeed's {self.name} op, but not its function {function}. "
-            f"Run with {HOOK.variable}=0 to have DeepSpeed compile its own."
+            "Run with FUSEDOPT_DEEPSPEED=0 to have DeepSpeed compile its own."
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Mapping
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ._names import choices, classes
@@ -18,24 +17,12 @@ if TYPE_CHECKING:
 _FIELDS = {"betas": ("adam_beta1", "adam_beta2"), "eps": ("adam_epsilon",)}
 
 
-def for_trainer(
-    training_args: Any, name: str = "AdamW", **options: Any
+def for_call(
+    training_args: Any, name: str, options: dict[str, Any]
 ) -> tuple[type[Optimizer], dict[str, Any]]:
-    """Returns a value for the Trainer's `optimizer_cls_and_kwargs`.
-
-    The rate, betas, eps and weight decay are those that `training_args` has now. `options` and
-    `training_args.optim_args` give any other keyword of the class that `name` names.
-    """
-    if not hasattr(training_args, "learning_rate"):
-        raise TypeError(
-            f"for_trainer takes TrainingArguments first, not {type(training_args).__name__}"
-        )
-    from ._trainer import adapt
-
+    """For `for_trainer`. Its options and `optim_args` must agree."""
     chosen = _merge(options, parse(training_args.optim_args))
-    result = _completed(training_args, _class_named(name), chosen)
-    adapt(import_module("transformers.trainer"))
-    return result
+    return _completed(training_args, _class_named(name), chosen)
 
 
 def for_name(training_args: Any) -> tuple[type[Optimizer], dict[str, Any]]:
@@ -108,7 +95,7 @@ def _taken_from(training_args: Any, keywords: list[str], name: str) -> dict[str,
             continue
         for field, value in zip(fields, values):
             if value != getattr(type(training_args), field, value):  # The class has the default.
-                warnings.warn(f"{name} has no {keyword}, so {field} has no effect", stacklevel=4)
+                warnings.warn(f"{name} has no {keyword}, so {field} has no effect", stacklevel=5)
     return taken
 
 
