@@ -46,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         training_args = TrainingArguments(
             scratch,
-            optim="fusedopt_adamw_offload",
+            optim="fusedopt_adamw_offload" if options.state_on_host else "fusedopt_adamw_8bit",
             max_steps=options.steps,
             learning_rate=options.lr,
             per_device_train_batch_size=options.batch_size,
@@ -86,7 +86,12 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's documentation)")
     parser.add_argument("--output", type=Path, help="a new or empty folder to save the model in")
-    parser.add_argument("--state-on-host", action="store_true", help="this is the default")
+    parser.add_argument(
+        "--state-on-host",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="with the gradients. Without, a model that fits trains faster",
+    )
     parser.add_argument("--steps", type=int, default=100, help="default: %(default)s")
     parser.add_argument("--passes", type=int, default=4, help="in a step (default: %(default)s)")
     parser.add_argument("--batch-size", type=int, default=2, help="default: %(default)s")

@@ -33,7 +33,7 @@ def draw_training(reports: list[Report], batch: str | None, without: list[str]) 
     bottom = PLOT_TOP + (len(rows) + 2 * len(groups)) * ROW_PITCH - ROW_PITCH // 2
     title = f"GPU memory and time of a training step on {batch} tokens"
     svg = blank_chart(title, reports[0], bottom + 52)
-    note = "bare has no optimizer. +backward steps inside backward. +host keeps state on the host."
+    note = "bare has no optimizer. +host keeps the state on the host, and +grads the gradients."
     add(svg, "text", note, x=MARGIN, y=bottom + 38, fill=FAINT_INK)
     for label, x in [("GPU memory", MEMORY_LEFT), ("Time over bare", TIME_LEFT)]:
         add(svg, "text", label, x=x, y=PLOT_TOP - 14, font_weight=600)

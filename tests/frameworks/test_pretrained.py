@@ -89,7 +89,11 @@ def test_the_example_finetunes_a_model_by_name(example, capsys):
 @pytest.mark.slow
 def test_a_pretrained_models_norms_move_at_a_fine_tuning_rate(example, capsys):
     example("small_updates", needs="transformers").main(["distilbert/distilgpt2", "--steps", "8"])
-    shares = re.findall(r"norms moved (-?\d+)%", capsys.readouterr().out)
-    exact, *_, lean, lean_to_the_nearest = map(int, shares)
-    assert lean == pytest.approx(exact, abs=10)
-    assert lean_to_the_nearest < 0.6 * exact
+    figures = re.findall(r"norms moved (-?\d+)%, (\d+)% unchanged", capsys.readouterr().out)
+    (exact, _), (plain, _), to_the_nearest, _, lean, lean_to_the_nearest = (
+        tuple(map(int, pair)) for pair in figures
+    )
+    assert to_the_nearest == (0, 100)
+    assert plain == pytest.approx(exact, abs=40)  # Few of its weights move in so short a run.
+    assert lean[0] == pytest.approx(exact, abs=10)
+    assert lean[1] < lean_to_the_nearest[1]
