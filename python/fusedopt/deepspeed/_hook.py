@@ -45,7 +45,7 @@ def _soften_probes(all_ops: ModuleType) -> None:
 def _serve_ops(deepspeed: ModuleType) -> None:
     from ._serving import serve_ops
 
-    serve_ops(deepspeed)
+    serve_ops(deepspeed, HOOK)
 
 
 def _run_with_or_without_triton(loader: Loader, module: ModuleType) -> None:

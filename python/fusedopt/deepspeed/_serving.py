@@ -10,16 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._hooks import Switch
+from .._hooks import Hook, Switch
 from . import _builders
 from ._contracts import NEWEST, OLDEST, Contract
-from ._hook import HOOK
 from ._recognition import contracts_of, objection, step_digest
 
 _log = logging.getLogger("fusedopt")
 
 
-def serve_ops(deepspeed: Any) -> None:
+def serve_ops(deepspeed: Any, hook: Hook) -> None:
     if not hasattr(deepspeed, "initialize"):
         return  # Something else of that name, such as the user's own deepspeed.py.
     accelerator = deepspeed.get_accelerator() if hasattr(deepspeed, "get_accelerator") else None
@@ -27,7 +26,7 @@ def serve_ops(deepspeed: Any) -> None:
     if device not in ("cpu", "cuda"):
         return  # Other accelerators bring ops of their own.
     version = str(getattr(deepspeed, "__version__", "of unknown version"))
-    served = _choose(Path(deepspeed.__file__).parent, version, device)
+    served = _choose(Path(deepspeed.__file__).parent, version, device, hook)
     names = [contract.op for contract in served]
 
     @functools.cache
@@ -43,7 +42,7 @@ def serve_ops(deepspeed: Any) -> None:
     _builders.list_as_installed(names, device)
 
 
-def _choose(package: Path, version: str, device: str) -> list[Contract]:
+def _choose(package: Path, version: str, device: str, hook: Hook) -> list[Contract]:
     """Returns the contracts to serve. The ops of the others will say why they compile."""
     import torch
 
@@ -55,12 +54,13 @@ def _choose(package: Path, version: str, device: str) -> list[Contract]:
             continue  # The compiled async_io links to the compiled pin_memory.
         builders = _builders.builders_of(contract)
         if not builders or (contract.optimizer and _optimizer_of(contract) is None):
-            _log.warning(_declined(contract, version, "its classes are not where they used to be"))
+            moved = "its classes are not where they used to be"
+            _log.warning(_declined(contract, version, moved, hook))
             continue
         reason = objection(contract, package, version)
-        if reason and HOOK.switch() is not Switch.FORCE:
+        if reason and hook.switch() is not Switch.FORCE:
             for builder in builders:
-                _explain_on_load(builder, _declined(contract, version, reason))
+                _explain_on_load(builder, _declined(contract, version, reason, hook))
         else:
             chosen[contract.op] = contract
     return list(chosen.values())
@@ -117,9 +117,9 @@ def _explain_on_load(builder: Any, message: str) -> None:
     _builders.override(builder, "load", load)
 
 
-def _declined(contract: Contract, version: str, reason: str) -> str:
+def _declined(contract: Contract, version: str, reason: str, hook: Hook) -> str:
     return (
         f"fusedopt does not serve the {contract.op} op of DeepSpeed {version}: {reason}. "
         f"Upgrade fusedopt, or install a DeepSpeed from {OLDEST} to {NEWEST}. "
-        f"If you know that the op has not changed, set {HOOK.variable}=force."
+        f"If you know that the op has not changed, set {hook.variable}=force."
     )
