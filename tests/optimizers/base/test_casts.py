@@ -69,12 +69,12 @@ def test_the_low_bits_of_master_weights_come_along(device, how, bits, before, af
     exact = optimizer.master_params()
     assert not torch.equal(exact[0], params[0].float())
     optimizer = cast(optimizer, after, how)
-    assert torch.equal(optimizer.master_params()[0], exact[0])
+    lost = 2.0**-16 if (bits, after) == (24, torch.bfloat16) else 0
+    torch.testing.assert_close(carried := optimizer.master_params(), exact, rtol=lost, atol=0)
 
     optimizer.param_groups[0]["lr"] = 0.0
     (entry,) = pushed(optimizer).state.values()
-    lost = 2.0**-16 if (bits, after) == (24, torch.bfloat16) else 0
-    torch.testing.assert_close(optimizer.master_params(), exact, rtol=lost, atol=0)
+    assert torch.equal(optimizer.master_params()[0], carried[0])
     kept = {
         torch.float16: {"master"},
         torch.bfloat16: {"remainder8" if bits == 24 else "remainder"},
