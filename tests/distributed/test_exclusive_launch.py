@@ -1,3 +1,4 @@
+import inspect
 from unittest import mock
 
 import pytest
@@ -14,5 +15,5 @@ def test_lamb_asks_for_the_whole_gpu_only_where_no_collective_can_be_waiting(wor
     param.grad = torch.ones(5)
     with mock.patch.object(update, "Part", wraps=update.Part) as part:
         fusedopt.LAMB([param]).step()
-    _, request = part.call_args.args
-    assert request.exclusive == (world == 1)
+    arguments = inspect.signature(update.Part).bind(*part.call_args.args).arguments
+    assert arguments["exclusive"] == (world == 1)

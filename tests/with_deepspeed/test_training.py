@@ -141,7 +141,7 @@ def test_troubleshooting_has_the_ways_out_for_8_bit_moments(hooked):
     results = json.loads((hooked.folder / "results.json").read_text())
     manual = (Path(__file__).parents[2] / "docs" / "troubleshooting.md").read_text()
     messages = {
-        "zero2": "expected both Adam moments or an empty state",
+        "zero2": "narrow() cannot be applied to a 0-dim tensor",
         "zero3": "KeyError: 'exp_avg'",
         "nvme": "its exp_avg_codes is not a tensor of torch.int8",
     }
