@@ -68,7 +68,8 @@ def test_no_operation_makes_a_tensor_the_size_of_the_table():
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
             is_dense = torch.is_tensor(result) and not (result.is_sparse or result.is_meta)
-            if is_dense and result.data_ptr() not in own:
+            # In torch 1.13 the profiler's handle is a tensor too.
+            if is_dense and result.data_ptr() not in own and "profiler" not in str(function):
                 sizes.append(result.numel())
             return result
 

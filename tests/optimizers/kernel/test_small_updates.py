@@ -64,7 +64,7 @@ def test_fp16_rounds_to_a_neighbour_without_bias(device, start, part):
     gap = max(2.0**-24, 2.0 ** (torch.tensor(abs(start)).log2().floor().item() - 10))
     exact = float(p[0]) - part * gap
     pushed(fusedopt.Lion([p], lr=abs(part) * gap), part)
-    assert len(p.unique()) == 2
+    assert len(p.float().unique()) == 2
     assert float(p.min()) < exact < float(p.max()) <= float(p.min()) + gap
     assert float(p.double().mean()) == pytest.approx(exact, abs=0.01 * gap)
 
