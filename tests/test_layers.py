@@ -51,7 +51,7 @@ def imports_in(folder):
 @pytest.mark.parametrize(
     ("folder", "allowed"),
     [
-        ("_engine", {"_loader"}),
+        ("_engine", {"_compat", "_loader"}),
         ("_distributed", {"_callers", "_compat", "_engine"}),
         ("_base", {"_callers", "_compat", "_distributed", "_engine", "_host"}),
         ("deepspeed", {"_base", "_compat", "_engine", "_hooks", "_loader", "_text"}),

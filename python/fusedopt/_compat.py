@@ -1,4 +1,7 @@
-"""What differs between the releases of torch, from 1.13 on. No other module asks."""
+"""What differs between the releases of torch. No other module asks.
+
+The optimizer classes start at torch 1.13. What the DeepSpeed hook uses has to work from 1.7.1 on.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,15 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import mmap
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
-import torch.autograd.graph
 from torch import Tensor
 from torch.optim.optimizer import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -26,8 +30,17 @@ _optimizers = importlib.import_module("torch.optim.optimizer")
 GLOBAL_PRE_HOOKS = getattr(_optimizers, "_global_optimizer_pre_hooks", {})
 GLOBAL_POST_HOOKS = getattr(_optimizers, "_global_optimizer_post_hooks", {})
 
-# The name of the method that gives a tensor's storage as bytes.
-STORAGE_METHOD = "untyped_storage" if RELEASE >= (2, 0) else "_storage"
+# The method that gives a tensor's storage, and whether the length of that counts bytes or elements.
+STORAGE_METHOD = next(x for x in ("untyped_storage", "_storage", "storage") if hasattr(Tensor, x))
+STORAGE_COUNTS_BYTES = STORAGE_METHOD != "storage"
+
+# A step asks these often, so the choice is made once.
+is_cpu: Callable[[Tensor], bool] = (
+    attrgetter("is_cpu") if RELEASE >= (1, 13) else lambda tensor: tensor.device.type == "cpu"
+)
+stream_address: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
 
 
 def require(release: tuple[int, int], feature: str) -> None:
@@ -36,6 +49,25 @@ def require(release: tuple[int, int], feature: str) -> None:
             f"{feature} needs torch {release[0]}.{release[1]} or later, "
             f"and this is {torch.__version__}"
         )
+
+
+def is_nested(tensor: Tensor) -> bool:
+    return getattr(tensor, "is_nested", False)
+
+
+def inference_mode() -> contextlib.AbstractContextManager[Any]:
+    return torch.inference_mode() if RELEASE >= (1, 9) else torch.no_grad()
+
+
+def tensor_over(pages: mmap.mmap | bytearray, dtype: torch.dtype) -> Tensor:
+    """It shares their memory, and keeps them mapped."""
+    if RELEASE >= (1, 10):
+        return torch.frombuffer(pages, dtype=dtype)
+    numpy = importlib.import_module("numpy")  # Which those releases of torch depend on.
+    if dtype == torch.bfloat16:  # numpy lacks it.
+        require((1, 8), "File I/O on a bfloat16 tensor")
+        return tensor_over(pages, torch.int16).view(dtype)
+    return torch.from_numpy(numpy.frombuffer(pages, torch.empty(0, dtype=dtype).numpy().dtype))
 
 
 def never_compiled(function: Function) -> Function:

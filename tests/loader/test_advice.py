@@ -136,6 +136,22 @@ def test_machine_that_no_wheel_suits(here, step):
     assert step in advice.steps[-1]
 
 
+@pytest.mark.parametrize(
+    ("driver", "wheel", "step"),
+    [
+        ("12.0", "fusedopt", "fusedopt==1.0"),
+        ("11.2", "fusedopt-cu11", "--no-deps"),
+        ("10.2", "None", "serves only the CPU"),
+    ],
+)
+def test_a_torch_that_only_the_hook_serves_is_kept(driver, wheel, step):
+    torch = torch_build("1.9.1+cu102", cuda="10.2", archs=("sm_60", "sm_70"))
+    advice = advise(machine(VOLTA, torch=torch, python="3.9", driver_cuda=driver), CATALOG)
+    assert str(advice.wheel).startswith(wheel)
+    assert [step in each for each in advice.steps] == [True]
+    assert not advice.linked
+
+
 def test_fix_for_a_misspelt_name_lists_the_usable_ones():
     choice = choose([BASE], machine(), forced="protable")
     assert fix_for(choice, machine(), CATALOG, "protable") == (

@@ -81,7 +81,7 @@ def test_stale_pair_wheel_is_passed_over(changes, reason):
     ("torch", "reason"),
     [
         (None, "torch cannot be imported"),
-        (torch_build("1.12.1+cu116"), "needs torch 1.13 or later"),
+        (torch_build("1.6.0+cu101"), "needs torch 1.7 or later"),
         (TorchBuild("2.8.0+rocm6.4", True, rocm="6.4"), "ROCm"),
     ],
 )

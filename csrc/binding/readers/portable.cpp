@@ -1,4 +1,4 @@
-// Reads tensors without torch's headers or libraries, so it works with any torch from 1.13 on.
+// Reads tensors without torch's headers or libraries, so it works with any torch from 1.7.1 on.
 //
 // Each call into torch costs up to a tenth of a microsecond and an update makes thousands. So it
 // asks a good tensor as few questions as it can, through DLPack's exchange interface where torch
@@ -37,6 +37,16 @@ struct Method {
 
 bool is_true(const py::object& answer) { return answer.ptr() == Py_True; }
 
+// The descriptor is None where torch is too old to make such a tensor.
+template <class Question>
+bool affirms(const Question& question, PyObject* tensor) {
+  return !question.descriptor.is_none() && is_true(question(tensor));
+}
+
+py::object attribute_or_none(py::handle owner, const char* name) {
+  return py::getattr(owner, name, py::none());
+}
+
 struct KnownDType {
   py::object object;
   DType dtype;
@@ -48,18 +58,19 @@ struct Torch {
   py::object tensor = module.attr("Tensor");
   py::object parameter = module.attr("nn").attr("Parameter");
   py::object strided = module.attr("strided");
-  py::object plain_dispatch = tensor.attr("__torch_dispatch__");
+  py::object plain_dispatch = attribute_or_none(tensor, "__torch_dispatch__");
   py::object disable_torch_function = module.attr("_C").attr("DisableTorchFunction");
   py::module_ compat = py::module_::import("fusedopt._compat");
   py::object increment_versions = compat.attr("increment_versions");
+  bool storage_counts_bytes = compat.attr("STORAGE_COUNTS_BYTES").cast<bool>();
   dlpack::Describe exchange = find_exchange(tensor);
 
   Property grad{tensor.attr("grad")}, dtype{tensor.attr("dtype")}, shape{tensor.attr("shape")},
       device{tensor.attr("device")}, layout{tensor.attr("layout")},
-      is_nested{tensor.attr("is_nested")};
+      is_nested{attribute_or_none(tensor, "is_nested")};
   Method data_ptr{tensor.attr("data_ptr")}, is_contiguous{tensor.attr("is_contiguous")},
       stride{tensor.attr("stride")}, storage_offset{tensor.attr("storage_offset")},
-      is_conj{tensor.attr("is_conj")}, is_neg{tensor.attr("is_neg")},
+      is_conj{attribute_or_none(tensor, "is_conj")}, is_neg{attribute_or_none(tensor, "is_neg")},
       storage{tensor.attr(compat.attr("STORAGE_METHOD"))};
 
   KnownDType dtypes[11] = {{module.attr("float32"), DType::kFloat32, false},
@@ -72,14 +83,14 @@ struct Torch {
                            {module.attr("float64"), DType::kFloat64, false},
                            {module.attr("complex64"), DType::kFloat32, true},
                            {module.attr("complex128"), DType::kFloat64, true},
-                           {module.attr("complex32"), DType::kFloat16, true}};
+                           {attribute_or_none(module, "complex32"), DType::kFloat16, true}};
 
   // Parsing a torch.device is slow; comparing it with the last one is not.
   py::object last_device = module.attr("device")("cpu");
   int last_device_index = kCpu;
 
   static dlpack::Describe find_exchange(const py::object& tensor_class) {
-    const py::object capsule = py::getattr(tensor_class, dlpack::kAttribute, py::none());
+    const py::object capsule = attribute_or_none(tensor_class, dlpack::kAttribute);
     if (!PyCapsule_IsValid(capsule.ptr(), dlpack::kCapsuleName)) return nullptr;
     return dlpack::find_describe(
         static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName)));
@@ -101,7 +112,7 @@ bool is_tensor(PyObject* object) {
 Fault check_type(PyObject* object) {
   if (has_usual_type(object)) return nullptr;
   if (!is_tensor(object)) return faults::kNotATensor;
-  const py::object dispatch = py::type::handle_of(object).attr("__torch_dispatch__");
+  const py::object dispatch = attribute_or_none(py::type::handle_of(object), "__torch_dispatch__");
   return dispatch.is(torch->plain_dispatch) ? nullptr : faults::kSubclass;
 }
 
@@ -119,12 +130,12 @@ std::optional<int> device_of(PyObject* tensor) {
 }
 
 bool is_strided(PyObject* tensor) {
-  return torch->layout(tensor).is(torch->strided) && !is_true(torch->is_nested(tensor));
+  return torch->layout(tensor).is(torch->strided) && !affirms(torch->is_nested, tensor);
 }
 
 // torch makes no conjugated view of a real tensor.
 bool is_lazy(PyObject* tensor, bool is_real) {
-  return is_true(torch->is_neg(tensor)) || (!is_real && is_true(torch->is_conj(tensor)));
+  return affirms(torch->is_neg, tensor) || (!is_real && affirms(torch->is_conj, tensor));
 }
 
 bool find_dtype(PyObject* tensor, TensorView& view) {
@@ -159,8 +170,9 @@ void find_shape(PyObject* tensor, TensorView& view) {
 
 bool has_memory(PyObject* tensor, const TensorView& view) {
   const int64_t offset = PyLong_AsLongLong(torch->storage_offset(tensor).ptr());
-  const auto bytes = static_cast<int64_t>(py::len(torch->storage(tensor)));
+  const auto length = static_cast<int64_t>(py::len(torch->storage(tensor)));
   const int element_size = size_of(view.dtype) * (view.is_complex ? 2 : 1);
+  const int64_t bytes = torch->storage_counts_bytes ? length : length * element_size;
   // A view into storage that has a size but no address reports null plus its offset.
   const auto address = reinterpret_cast<intptr_t>(view.data);
   return address > offset * element_size && (offset + view.span()) * element_size <= bytes;

@@ -1,5 +1,6 @@
 """What every optimizer class shares: options, state, checkpoints and the step itself."""
 
+from . import floor  # noqa: F401 (First, since the others may not import on an older torch.)
 from .optimizer import FusedOptimizer, Params
 from .options import OPTIONS, options_among
 from .state import has_host_state

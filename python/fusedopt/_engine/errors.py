@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .._compat import is_nested
 from .native import Group
 
 _PHRASES = {"param": "it", "grad": "its gradient", "mirror": "its 16-bit copy"}
@@ -36,5 +37,5 @@ def refused(groups: Sequence[Group], index: int, cause: object) -> RuntimeError:
 def describe(tensor: Any) -> str:
     if not isinstance(tensor, Tensor):
         return type(tensor).__name__
-    shape = "nested" if tensor.is_nested else f"shape {tuple(tensor.shape)}"
+    shape = "nested" if is_nested(tensor) else f"shape {tuple(tensor.shape)}"
     return f"{tensor.dtype}, {shape}, on {tensor.device}"

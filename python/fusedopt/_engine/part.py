@@ -7,6 +7,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from .._compat import is_cpu, stream_address
 from .conveyors import Conveyors
 from .native import CPU, Fetch, NativePart
 from .outcome import Outcome, fits, into, moved
@@ -45,7 +46,7 @@ class Part:
         if index == CPU:
             native.plan_for_cpu(rates, fetch, torch.get_num_threads())
         else:
-            stream = torch._C._cuda_getCurrentRawStream(index)
+            stream = stream_address(index)
             link = conveyors.link_for(index) if conveyors and native.streams else None
             size = native.plan_for_gpu(rates, fetch, stream, exclusive, link)
             self._workspace = torch.empty(size // 8, dtype=torch.float64, device=device)
@@ -100,7 +101,7 @@ def _scalar_on(device: torch.device, scalar: Scalar) -> Scalar:
     """A float, or a tensor that the kernels on `device` can read."""
     if not isinstance(scalar, Tensor):
         return float(scalar)
-    if device.type == "cpu" or scalar.is_cpu:
+    if device.type == "cpu" or is_cpu(scalar):
         return float(scalar.item())
     scalar = moved(scalar, device)
     return scalar if scalar.dtype in (torch.float32, torch.float64) else scalar.double()

@@ -162,7 +162,8 @@ def _advise_without_wheel(machine: Machine, catalog: Catalog) -> Advice:
     for base in catalog.bases if machine.gpus else ():
         if _suits(base, replace(machine, driver_cuda=None)):
             wanted = f"one for CUDA {base.code.cuda} ({base.driver} at least)"
-            return Advice(None, (f"update the NVIDIA driver to {wanted}",))
+            until_then = f"until then {base.name} serves only the CPU, as in DeepSpeed's offload"
+            return Advice(None, (f"update the NVIDIA driver to {wanted}; {until_then}",))
         if _suits(base, replace(machine, ptx_jit=True)):
             return Advice(None, ("unset CUDA_DISABLE_PTX_JIT and CUDA_DISABLE_JIT",))
     platform = (

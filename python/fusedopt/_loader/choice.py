@@ -10,7 +10,8 @@ from .backends import Backend
 from .machine import Machine, TorchBuild, dotted, major_minor
 
 FORCING_VARIABLE = "FUSEDOPT_BACKEND"
-OLDEST_TORCH = (1, 13)
+OLDEST_TORCH = (1, 7)  # For a backend, and so for the DeepSpeed hook.
+OLDEST_TORCH_OF_CLASSES = (1, 13)
 
 _FINAL_RELEASE = re.compile(r"\d+\.\d+\.\d+(\+(cpu|cu\d+).*)?")
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import is_cpu
 from .._engine import Columns, Entry, Group, Outcome, Scalar, Settings, State, Update
 from ._kernels import rate_of, run, with_copies
 
@@ -44,7 +45,7 @@ def step_on_host(optimizer: Any, settings_at: SettingsAt, grad_scale: float = 1.
     batch = CountedBatch(optimizer.state, settings_at)
     for group in optimizer.param_groups:
         columns = columns_of(group)
-        if not all(param.is_cpu for param in columns["param"]) or not batch.add(group, columns):
+        if not all(map(is_cpu, columns["param"])) or not batch.add(group, columns):
             return False
     return batch.run(grad_scale) is not None
 

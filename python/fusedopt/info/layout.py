@@ -1,8 +1,12 @@
 """The report as text."""
 
+from __future__ import annotations
+
 import textwrap
 from collections.abc import Sequence
 
+from .._loader.choice import OLDEST_TORCH_OF_CLASSES
+from .._loader.machine import dotted, major_minor
 from .._text import format_table
 from .report import Report
 
@@ -38,12 +42,20 @@ def _environment(report: Report) -> str:
             ["Python", report["python"]],
             ["glibc", report["glibc"] or "none"],
             ["torch", _torch(torch["version"], torch) if torch else "cannot be imported"],
+            *_classes(torch),
             ["driver", f"supports CUDA {driver['cuda']}" if driver else "none"],
             ["CPU", f"{cpu['name']}{kernels}"],
             ["DeepSpeed hook", _hook(report["deepspeed"])],
             ["Trainer hook", _hook(report["transformers"])],
         ]
     )
+
+
+def _classes(torch: Report | None) -> list[list[str]]:
+    if not torch or major_minor(torch["version"]) >= OLDEST_TORCH_OF_CLASSES:
+        return []
+    needed = dotted(OLDEST_TORCH_OF_CLASSES)
+    return [["", f"only DeepSpeed's ops are served; fusedopt's own classes need torch {needed}"]]
 
 
 def _hook(status: Report) -> str:

@@ -13,9 +13,9 @@ from multiprocessing.connection import Connection
 from .._loader import BackendError, load_backend
 from .._loader.advice import torch_obstacle
 from .._loader.backends import Backend
-from .._loader.choice import obstacle
+from .._loader.choice import OLDEST_TORCH_OF_CLASSES, obstacle
 from .._loader.loading import forced_backend, try_backend
-from .._loader.machine import Driver, Gpu, TorchBuild, read_machine, read_torch
+from .._loader.machine import Driver, Gpu, TorchBuild, major_minor, read_machine, read_torch
 
 _PATIENCE_SECONDS = 300
 IMPORTING_TORCH = "importing torch"
@@ -137,7 +137,12 @@ def step_failure(device: str) -> str | None:
         start, gradient = torch.linspace(-1, 1, 10_001), torch.linspace(2, -1, 10_001)
         ours, theirs = start.to(device, copy=True), start.double()
         ours.grad, theirs.grad = gradient.to(device), gradient.double()
-        fusedopt.AdamW([ours], lr=0.1).step()
+        if major_minor(torch.__version__) >= OLDEST_TORCH_OF_CLASSES:
+            fusedopt.AdamW([ours], lr=0.1).step()
+        else:
+            from ..deepspeed._ops.adam import take_first_step
+
+            take_first_step(ours, lr=0.1)
         torch.optim.AdamW([theirs], lr=0.1).step()
         difference = (ours.cpu() - theirs).abs().max().item()
     except Exception as error:

@@ -45,7 +45,7 @@ def test_the_pair_follows_the_installed_torch(plan, version, cuda, pair):
 
 
 def test_a_torch_that_no_wheel_serves_is_named(plan):
-    assert "torch 1.12.1 is too old" in plan(TORCH.format(version="1.12.1", cuda="11.3"))
+    assert "torch 1.6.0 is too old" in plan(TORCH.format(version="1.6.0", cuda="10.2"))
     assert "cannot describe its torch: OSError: no cudnn" in plan("raise OSError('no cudnn')")
 
 

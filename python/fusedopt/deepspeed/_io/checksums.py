@@ -8,6 +8,7 @@ import zlib
 import torch
 from torch import Tensor
 
+from ..._compat import is_cpu
 from .transfer import memory_of
 
 
@@ -29,7 +30,7 @@ def copy_crc32(dst: Tensor, src: Tensor, crc: int = 0, nt: bool = False) -> int:
 
 
 def _check(tensor: Tensor) -> None:
-    if not (tensor.is_cpu and tensor.dtype == torch.uint8 and tensor.is_contiguous()):
+    if not (is_cpu(tensor) and tensor.dtype == torch.uint8 and tensor.is_contiguous()):
         raise RuntimeError(
             "a checksum takes contiguous uint8 tensors on the CPU, not one of "
             f"{tensor.dtype} on {tensor.device} with the strides {tensor.stride()}"

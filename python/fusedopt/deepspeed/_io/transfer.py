@@ -15,7 +15,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .pinned import aligned_bytes
+from ..._compat import inference_mode
+from .pinned import aligned_like, bytes_in
 
 Piece = Callable[[], None]
 
@@ -43,7 +44,7 @@ class Transfer:
             raise ValueError(f"an offset into {self._name} cannot be {offset}")
         self.writes, self._validates = writes, validates
         self._tensor, self._offset = tensor.data, offset
-        self._size = tensor.numel() * tensor.element_size()
+        self._size = bytes_in(tensor)
         self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
         self._staged = self._tensor if suits_direct_io(tensor) else self._stand_in()
         self._file = io.FileIO(path, "w" if writes else "r", opener=_open)
@@ -104,14 +105,14 @@ class Transfer:
                 raise OSError(errno.EIO, "the file differs from the tensor")
 
     def _stand_in(self) -> Tensor:
-        staged = aligned_bytes(self._size)[: self._size].view(self._tensor.dtype)
-        staged = staged.view(self._tensor.shape)
+        count = self._tensor.numel()
+        staged = aligned_like(self._tensor, count)[:count].view(self._tensor.shape)
         return staged.copy_(self._tensor) if self.writes else staged
 
     def _deliver(self) -> None:
         """Streams and inference mode belong to a thread, and this is not the caller's."""
         stream = torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
-        with stream, torch.inference_mode():
+        with stream, inference_mode():
             self._tensor.copy_(self._staged)
 
     def _move(self, start: int, length: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..._engine import Scalar, Scheme, Settings, rules
 from .._kernels import update
+from .._recognition import version_key
 from .base import Op, check_copy, host_decay, write_copy
 from .rollback import roll_back
 
@@ -43,6 +45,14 @@ def columns_for(
     return columns if copy is None else {**columns, "mirror": [copy]}
 
 
+def take_first_step(param: Tensor, lr: float) -> None:
+    """With torch's defaults for AdamW. `fusedopt.info` checks a torch that lacks our classes so."""
+    assert param.grad is not None
+    settings = adam_settings(1, (0.9, 0.999), 1e-8, 0.01, corrects=True, decoupled=True)
+    exp_avg, exp_avg_sq = param.new_zeros(2, *param.shape)
+    update(lr, settings, columns_for(param, param.grad, exp_avg, exp_avg_sq, None))
+
+
 class FusedAdamOp(Op):
     name = "fused_adam"
 
@@ -75,6 +85,8 @@ class CpuAdamOp(Op):
     def __init__(self, version: str) -> None:
         super().__init__(version)
         self._decoupled: dict[int, bool] = {}
+        # Their ZeRO passes only the first of the fp16 weights, and the op writes on from there.
+        self._copy_may_be_a_start = version_key(version) < version_key("0.5.9")
 
     def create_adam(
         self,
@@ -85,7 +97,7 @@ class CpuAdamOp(Op):
         eps: float,
         weight_decay: float,
         decoupled: bool,
-        should_log: bool,
+        should_log: bool = False,  # From 0.4.2.
         /,
     ) -> int:
         self._decoupled[optimizer] = decoupled  # The rest comes again with every update.
@@ -140,6 +152,9 @@ class CpuAdamOp(Op):
         copy: Tensor,
         /,
     ) -> int:
+        if self._copy_may_be_a_start and copy.dim() == 0:
+            with contextlib.suppress(RuntimeError):  # Too little follows it, as the check will say.
+                copy = copy.as_strided((param.numel(),), (1,))
         check_copy(param, copy)
         numbers = optimizer, step, lr, beta1, beta2, eps, weight_decay, bias_correction
         self.adam_update(*numbers, param, grad, exp_avg, exp_avg_sq)
