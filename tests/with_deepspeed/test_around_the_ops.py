@@ -22,7 +22,8 @@ def report(environment, *command):
 @pytest.mark.usefixtures("_deepspeed_installed")
 def test_ds_report_shows_what_is_served(hooked):
     output, table = report(hooked, "-m", "deepspeed.env_report")
-    served = re.search("fusedopt: serving (.*) to DeepSpeed", output)[1].split(", ")
+    served = re.findall(r"(\w+): served", hooked.hook("status").stdout)
+    assert f"fusedopt: serving {', '.join(served)} to DeepSpeed" in output or before("0.6.0")
     assert {"fused_adam", "cpu_adam"} <= table.keys()
     for op, columns in table.items():
         assert columns == ("YES", "OKAY") if op in served else columns[0] == "NO"
@@ -50,6 +51,7 @@ def test_gds_gets_the_compiled_pin_memory_that_it_links_to(ops):
     assert compiled == ["pin_memory", "gds"]
 
 
+@pytest.mark.needs_torch(1, 13)
 @pytest.mark.parametrize(
     ("name", "options", "lost"),
     [

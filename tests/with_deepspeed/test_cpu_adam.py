@@ -6,6 +6,8 @@ import torch
 from fusedopt.deepspeed._contracts import NEWEST
 from fusedopt.deepspeed._ops import OPS
 
+pytestmark = pytest.mark.needs_torch(1, 13)  # As the releases that call these do.
+
 
 @pytest.fixture
 def cpu_adam():

@@ -15,7 +15,7 @@ import torch
 
 from fusedopt.deepspeed._contracts import NEWEST
 from fusedopt.deepspeed._io import AioHandle
-from fusedopt.deepspeed._io.pinned import aligned_bytes
+from fusedopt.deepspeed._io.pinned import aligned_like
 from fusedopt.deepspeed._ops import OPS
 from with_deepspeed.test_files import contents, is_open
 
@@ -57,7 +57,7 @@ def gate(request, monkeypatch):
 
 
 def unaligned():
-    return aligned_bytes(4100).view(torch.float32)[1:]
+    return aligned_like(torch.empty(0), 1025)[1:]
 
 
 def with_ctrl_c(gate, call):
@@ -103,7 +103,7 @@ def test_the_ops_own_read_follows_its_interrupted_write(path, gate):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_an_interrupt_at_any_moment_leaves_a_transfer_whole_or_unstarted(tmp_path):
-    written, sizes = aligned_bytes(9 << 20).fill_(7), set()
+    written, sizes = aligned_like(torch.ByteTensor(), 9 << 20).fill_(7), set()
     for moment in itertools.count():
         handle, path, moments = AioHandle(), tmp_path / "file", itertools.count()
         path.write_bytes(b"")
@@ -139,7 +139,7 @@ def test_write_does_not_overtake_a_pending_read(path, gate):
     handle, read = AioHandle(), torch.zeros(1024)
     handle.async_pread(read, path)
     gate.open_soon()
-    handle.write(aligned_bytes(4096).view(torch.float32), path, False)
+    handle.write(aligned_like(torch.empty(0), 1024), path, False)
     assert handle.wait() == 1
     assert torch.equal(read, OLD)
 
@@ -161,6 +161,7 @@ def test_a_transfer_is_validated_before_the_next_one_changes_its_file(path):
     assert handle.wait() == 2
 
 
+@pytest.mark.needs_torch(1, 9)
 def test_a_tensor_from_inference_mode_can_be_read_into(path):
     with torch.inference_mode():
         read = torch.zeros(2048)[::2]
@@ -216,7 +217,7 @@ print(handle.wait())
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
     assert b"could not write 4096 bytes at offset 0 (the process forked" in result.stderr
     assert result.stdout == b"1\n"
-    assert not contents(path).any()
+    assert not contents(path).bool().any()
 
 
 def test_a_dropped_handle_finishes_and_leaves_nothing_open(path, gate):

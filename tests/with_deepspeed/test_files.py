@@ -12,12 +12,14 @@ from unittest import mock
 import pytest
 import torch
 
+from fusedopt._compat import tensor_over
 from fusedopt.deepspeed._contracts import NEWEST
 from fusedopt.deepspeed._io import checksums, pinned
 from fusedopt.deepspeed._ops import OPS
 
 OP = OPS["async_io"](NEWEST)
 SEVERAL_PIECES = (9 << 20) // 4
+BFLOAT16 = pytest.param(torch.bfloat16, marks=pytest.mark.needs_torch(1, 8))
 
 
 @pytest.fixture
@@ -44,7 +46,7 @@ def locked(handle):
 
 
 def contents(path, dtype=torch.float32):
-    return torch.frombuffer(bytearray(Path(path).read_bytes()), dtype=dtype)
+    return tensor_over(bytearray(Path(path).read_bytes()), dtype)
 
 
 def is_open(path):
@@ -65,7 +67,7 @@ def test_a_file_holds_the_tensors_bytes_and_reads_back(handle, locked, path, cou
     assert torch.equal(read, written)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+@pytest.mark.parametrize("dtype", [torch.float32, BFLOAT16, torch.uint8])
 @pytest.mark.parametrize(
     "view", [lambda x: x, lambda x: x[1:], lambda x: x.T, lambda x: x[:, ::2], lambda x: x[0, 0]]
 )
@@ -183,6 +185,7 @@ def test_a_handle_takes_each_releases_keywords():
         OP.aio_handle(intra_op_parallelism=0)
 
 
+@pytest.mark.needs_torch(1, 8)
 def test_locked_memory_is_known_to_every_handle_until_it_is_freed(handle):
     other = OPS["pin_memory"](NEWEST).pin_handle()
     tensor = other.new_cpu_locked_tensor(1000, torch.empty(0, dtype=torch.bfloat16)).fill_(2)
@@ -193,7 +196,7 @@ def test_locked_memory_is_known_to_every_handle_until_it_is_freed(handle):
     assert other.free_cpu_locked_tensor_by_ptr(tensor.data_ptr())
     assert not handle.free_cpu_locked_tensor(tensor)
     assert not handle.is_pinned(tensor)
-    assert tensor.sum() == 2000
+    assert tensor.float().sum() == 2000
 
 
 def test_memory_that_may_not_be_locked_is_used_with_a_warning(handle, locked, caplog):
@@ -226,11 +229,12 @@ def test_checksums_are_zlibs(count, start):
     assert OP.crc32(source) == OP.copy_crc32(target, source) == zlib.crc32(bytes(source.tolist()))
 
 
+@pytest.mark.needs_torch(1, 13)
 @pytest.mark.parametrize(
-    "bad", [torch.ones(4), torch.ones(8).byte()[::2], torch.ones(4).byte().to("meta")]
+    "spoil", [lambda x: x.float(), lambda x: x.repeat(2)[::2], lambda x: x.to("meta")]
 )
-def test_checksums_take_only_plain_bytes_of_one_size(bad):
-    good = torch.zeros(4, dtype=torch.uint8)
+def test_checksums_take_only_plain_bytes_of_one_size(spoil):
+    good, bad = torch.zeros(4, dtype=torch.uint8), spoil(torch.ones(4, dtype=torch.uint8))
     for function, *tensors in [
         (OP.crc32, bad),
         (OP.copy_crc32, good, bad),

@@ -44,6 +44,27 @@ def test_a_copy_of_another_size_is_refused_before_the_step(rule):
     assert (tensors == 1).all()
 
 
+def step_with_a_start(version, param, start):
+    op = OPS["cpu_adam"](version)
+    op.create_adam(0, *HOST_OPS["adam"][0])
+    op.adam_update_copy(0, 1, *HOST_OPS["adam"][0], param, *torch.ones(3, len(param)), start)
+
+
+def test_the_oldest_zero_passes_only_the_first_of_its_fp16_weights(device):
+    param, model = torch.ones(8), torch.zeros(10, dtype=torch.float16, device=device)
+    step_with_a_start("0.5.8", param, model[1].data)
+    assert (param < 1).all()
+    assert model.tolist() == [0, *param.half().tolist(), 0]
+
+
+@pytest.mark.parametrize(("version", "start"), [("0.5.8", 3), ("0.5.9", 0)])
+def test_one_weight_is_refused_if_too_few_follow_it_or_the_release_is_later(version, start):
+    param, model = torch.ones(8), torch.zeros(10).half()
+    with pytest.raises(RuntimeError, match="of 8 elements: its 16-bit copy has 1"):
+        step_with_a_start(version, param, model[start])
+    assert (param == 1).all()
+
+
 @pytest.mark.parametrize(("version", "numerator"), [("0.19.7", 1.0), ("0.19.8", 2.0)])
 def test_adagrad_keeps_each_releases_decay(version, numerator):
     param, grad, total = torch.tensor([[2.0], [1.0], [12.0]])
@@ -63,6 +84,7 @@ def test_zero_can_flatten_a_model_and_point_it_at_the_result(device, dtype):
     assert all((view == 7).all() for view in views)
 
 
+@pytest.mark.needs_torch(1, 13)
 def test_the_checkpoint_writer_sees_tensors_as_their_bytes(device):
     cast = OPS["utils"]("0.17.1").cast_to_byte_tensor
     tensor = torch.tensor([[1, 2], [3, 4]], dtype=torch.int16, device=device)

@@ -197,10 +197,15 @@ def test_no_number_is_refused(kind, number):
     give_grads(params, 0)
     for _ in range(2):
         optimizer.step()
-    assert optimizer.state[params[0]]["step"] == 2
+    counter = (
+        group if kind.__name__ == "FusedAdam" and before("0.6.5") else optimizer.state[params[0]]
+    )
+    assert counter["step"] == 2
 
 
 def test_an_ordinary_step_is_one_batch(kind, device, op_calls):
+    if kind.__name__ == "FusedAdam":
+        skip_before("0.6.5", "step that the shortcut equals")
     params = make_params(place(kind, device))
     optimizer = kind(params)
     give_grads(params, 0)
@@ -363,6 +368,7 @@ def test_offload_can_scale_and_copy_out_through_the_class(classes):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("wide_moments", [True, False])
 def test_cpu_adam_takes_16_bit_parameters(classes, dtype, wide_moments):
+    skip_before("0.5.0", "16-bit parameters in DeepSpeedCPUAdam")
     params = make_params(dtypes=[dtype])
     expected = [p.detach().float() for p in params]
     optimizer = classes["DeepSpeedCPUAdam"](params, lr=0.5, fp32_optimizer_states=wide_moments)
@@ -392,5 +398,5 @@ def test_an_old_class_writes_the_fp16_weights_that_it_is_given(classes, name, st
 
 
 def test_other_ops_are_left_to_deepspeed(ops):
-    builder = importlib.import_module("deepspeed.ops.op_builder.quantizer").QuantizerBuilder
+    builder = importlib.import_module("deepspeed.ops.op_builder.transformer").TransformerBuilder
     assert builder.load.__code__.co_filename.startswith(str(Path(ops.__file__).parent))

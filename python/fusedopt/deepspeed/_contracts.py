@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-OLDEST, NEWEST = "0.9.0", "0.20.4"
+OLDEST, NEWEST = "0.3.10", "0.20.4"
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Contract:
     older_calls: tuple[str, ...] = ()  # and in the others.
     optimizer: str = ""  # The class in that module, if the op is an optimizer's.
     steps: tuple[str, ...] = ()  # The digests of the `step` methods that its shortcut equals.
+    other_steps: tuple[str, ...] = ()  # Those that are known to differ from it, and stay in use.
     on_gpu: bool = False
 
 
@@ -37,8 +38,10 @@ CONTRACTS = (
         caller="ops.adam.fused_adam",
         functions=r"multi_tensor_adam",
         calls=("7dbf82b25bb7", "b0fd51ae3ddf", "4570222dbb25"),
+        older_calls=("789689e4bb6c", "99c7ea122313"),
         optimizer="FusedAdam",
-        steps=("e9c75d004b92", "aa6ed7cd54e1"),
+        steps=("80907ce46b06", "e9c75d004b92", "aa6ed7cd54e1"),
+        other_steps=("d796391b5331",),  # Before 0.6.5 the count is kept in the group.
         on_gpu=True,
     ),
     Contract(
@@ -50,9 +53,12 @@ CONTRACTS = (
         caller="ops.adam.cpu_adam",
         functions=r"create_adam|adam_update(_scaled)?(_copy)?|adam_rollback",
         calls=("73fa35355c7f", "dc760fdc6db9", "a98dc0ec6d97", "467cacd36f6c", "da55396b659c"),
-        older_calls=("9dd800ae032e",),
+        older_calls=("2825b37bd727", "9dd800ae032e"),
         optimizer="DeepSpeedCPUAdam",
-        steps=("0d54ba832884", "7ba0f281cc4f", "fe0847b2989a"),
+        steps=(
+            *("baf4fed95c86", "4786d96c25b1", "dea88581761f", "6f997e97a00e", "ddb954bbe3b9"),
+            *("0d54ba832884", "7ba0f281cc4f", "fe0847b2989a"),
+        ),
     ),
     Contract(
         op="fused_lamb",
@@ -64,7 +70,7 @@ CONTRACTS = (
         functions=r"lamb",
         calls=("7f11e092b0b0",),
         optimizer="FusedLamb",
-        steps=("816a4cb75a62",),
+        steps=("da7660a09361", "816a4cb75a62"),
         on_gpu=True,
     ),
     Contract(
@@ -104,7 +110,7 @@ CONTRACTS = (
         calls=("154d508aba66", "994c7fb4b6a5", "e0efa3c57704"),
         older_calls=("c10831308df8",),
         optimizer="DeepSpeedCPUAdagrad",
-        steps=("1afb31569725", "50df6010b658"),
+        steps=("3543f314126d", "672e5f817914", "1afb31569725", "50df6010b658"),
     ),
     Contract(
         op="async_io",

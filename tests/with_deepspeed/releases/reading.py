@@ -21,7 +21,7 @@ from fusedopt.deepspeed._recognition import (
 # For each of our parameters, what DeepSpeed may write in its place.
 MEANINGS = {
     "optimizer": r"self\.opt_id",
-    "step": r"(subgroup_)?state\['step'\]",
+    "step": r"((subgroup_)?state|group)\['step'\]",
     "lr": r"lr|group\['lr'\]",
     "beta1": r"beta1|betas\[0\]",
     "beta2": r"beta2|betas\[1\]",
@@ -83,7 +83,7 @@ def faults_of(contract, package, version):
             yield from _misread_arguments(call, op)
     if contract.optimizer:
         digest = step_digest(_step_source(caller_file(contract, package), contract.optimizer))
-        if digest not in contract.steps:
+        if digest not in contract.steps + contract.other_steps:
             yield f"its step has the digest {digest}"
     yield from _missing_functions(op, package / "ops" / "csrc")
     if contract.op == "cpu_adagrad":
