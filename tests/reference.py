@@ -48,12 +48,27 @@ def adagrad(p, g, state, group):
     return g / (total.sqrt() + group["eps"]) / (1 + (state["step"] - 1) * group["lr_decay"])
 
 
+def sgd(p, g, state, group):
+    g = g + group["weight_decay"] * p
+    gain = 1 if state["step"] == 1 else 1 - group["dampening"]
+    b = state["momentum_buffer"] = group["momentum"] * state["momentum_buffer"] + gain * g
+    return g + group["momentum"] * b if group["nesterov"] else b
+
+
+class MomentumSGD(fusedopt.SGD):
+    """For the tests of what every rule does with its moments."""
+
+    def __init__(self, params, lr=1e-3, momentum=0.9, **options):
+        super().__init__(params, lr, momentum, **options)
+
+
 RULES = {
     fusedopt.Adam: (adam, ["exp_avg", "exp_avg_sq"]),
     fusedopt.AdamW: (adam, ["exp_avg", "exp_avg_sq"]),
     fusedopt.LAMB: (adam, ["exp_avg", "exp_avg_sq"]),
     fusedopt.Lion: (lion, ["exp_avg"]),
     fusedopt.Adagrad: (adagrad, ["sum"]),
+    MomentumSGD: (sgd, ["momentum_buffer"]),
 }
 OPTIMIZERS = list(RULES)
 
@@ -149,7 +164,7 @@ def run_checked(optimizer, steps=3):
 
 def assert_within_a_code(coded, m, v):
     """v is within an eighth of a binade, and m / sqrt(v) within a step of its block's."""
-    coded_m, coded_v = codes.moments_of(coded) if isinstance(coded, dict) else coded
+    coded_m, coded_v = codes.floats_of(coded).values() if isinstance(coded, dict) else coded
     if v.numel():
         assert ((coded_v - v).abs() <= v / 7 + v.max() * 2**-30).all()  # The grid has a bottom.
         spread = coded_v.sqrt()

@@ -45,6 +45,10 @@ bool has_narrow_moments(const Layout& layout) {
   layout.grad = grad_.dtype;
   if (const Refusal refusal = read_moments(tensors, scheme, row); refusal.fault) return refusal;
   if (const Refusal refusal = read_extra(tensors, scheme, row); refusal.fault) return refusal;
+  if (scheme.keys[kAverage]) {
+    if (const Fault fault = read_state(tensors[kAverage], row.average)) return {kAverage, fault};
+    if (state_.dtype != DType::kFloat32) return {kAverage, kWrongDType};
+  }
 
   if (scheme.widens && layout.moment_count && has_narrow_moments(layout)) {
     return {kFirstMoment, kWrongDType};
@@ -103,10 +107,11 @@ Refusal RowBuilder::read_codes(const ByRole& tensors, Row& row) {
   if (param_.is_complex || row.layout.needs_double()) {
     return {kParam, "is complex or float64, or its gradient is, and 8-bit moments serve neither"};
   }
-  for (const int i : {0, 1}) {
+  for (int i = 0; i < row.layout.moment_count; ++i) {
     const auto role = Role(kFirstMoment + i);
     if (const Fault fault = read_state(tensors[role], row.moments[i])) return {role, fault};
-    if (state_.dtype != (i ? DType::kUInt8 : DType::kInt8)) return {role, kWrongDType};
+    const bool is_last = i + 1 == row.layout.moment_count;
+    if (state_.dtype != (is_last ? DType::kUInt8 : DType::kInt8)) return {role, kWrongDType};
   }
   // Codes that were cut or grown can still fill as many blocks, but not with the same elements.
   if (!tensors[kCodedLength] || reader_.read(tensors[kCodedLength], state_) ||
@@ -116,7 +121,7 @@ Refusal RowBuilder::read_codes(const ByRole& tensors, Row& row) {
   if (!tensors[kBlockHeaders]) return {kBlockHeaders, kMissing};
   if (const Fault fault = reader_.read(tensors[kBlockHeaders], state_))
     return {kBlockHeaders, fault};
-  row.moments[kBlockHeaders - kFirstMoment] = state_.data;
+  row.moments[kHeaderArray] = state_.data;
   const bool fits = state_.dtype == DType::kInt64 && state_.device == state_device_ &&
                     state_.is_contiguous &&
                     state_.count == (row.length + kBlockElements - 1) / kBlockElements;

@@ -32,12 +32,14 @@ Scheme::Scheme(pybind11::handle scheme) {
   keys[kParam] = param_key;
   keys[kGrad] = grad_key;
   if (!fields.count_key.is_none()) keys[kCount] = fields.count_key.ptr();
+  if (!fields.average_key.is_none()) keys[kAverage] = fields.average_key.ptr();
   moment_arrays = uint8_t(copy_keys(fields.moment_keys, kMostMomentArrays, &keys[kFirstMoment]));
   if (!fields.moment_dtype.is_none()) moment_dtype = dtype_named(fields.moment_dtype);
   if (moment_dtype == DType::kInt8) {
     PyObject* block_keys[2];
-    if (moment_arrays != 2 || copy_keys(fields.block_keys, 2, block_keys) != 2) {
-      throw pybind11::value_error("8-bit moments are two, with headers and a length");
+    if (moment_arrays < 1 || moment_arrays > 2 ||
+        copy_keys(fields.block_keys, 2, block_keys) != 2) {
+      throw pybind11::value_error("8-bit moments are one or two, with headers and a length");
     }
     keys[kBlockHeaders] = block_keys[0];
     keys[kCodedLength] = block_keys[1];

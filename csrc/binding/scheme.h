@@ -19,8 +19,8 @@ struct SettingsFields {
 };
 
 struct SchemeFields {
-  FUSEDOPT_FIELDS(pybind11::handle, moment_keys, block_keys, weight_keys, count_key, float_keys,
-                  moment_dtype, widens, stochastic_rounding, seed, on_host);
+  FUSEDOPT_FIELDS(pybind11::handle, moment_keys, block_keys, weight_keys, count_key, average_key,
+                  float_keys, moment_dtype, widens, stochastic_rounding, seed, on_host);
 };
 
 // The leading fields of a named tuple. Their names were checked when the backend was loaded.
@@ -45,8 +45,9 @@ enum Role {
   kFirstExtra = kFirstMoment + kMostMomentArrays,
   kCount = kFirstExtra + kMostWeightKeys,
   kCodedLength,
+  kAverage,
   kRoles,
-  kBlockHeaders = kFirstExtra - 1
+  kBlockHeaders = kFirstMoment + kHeaderArray
 };
 
 // Borrowed references; null for what is not there.

@@ -12,10 +12,11 @@ template <class Visitor>
 void for_each_array(Row& row, Visitor visit) {
   const Layout& layout = row.layout;
   if (row.extra) visit(row.extra, kBlockElements * size_of(layout.extra), kWeightArrays);
+  if (row.average) visit(row.average, kBlockElements * sizeof(float), kWeightArrays);
   for (int i = 0; i < layout.moment_count; ++i) {
     visit(row.moments[i], kBlockElements * size_of(layout.moments), kMomentArrays);
   }
-  if (layout.is_coded()) visit(row.moments[2], size_of(DType::kInt64), kMomentArrays);
+  if (layout.is_coded()) visit(row.moments[kHeaderArray], size_of(DType::kInt64), kMomentArrays);
 }
 
 size_t bytes_of(int64_t elements, int64_t per_block) {

@@ -54,7 +54,10 @@ constexpr ExtraArray kExtraArrays[] = {
 constexpr int kMostMomentArrays = 3;
 
 // 8-bit moments have a header of 8 bytes for this many elements, in the last of those arrays.
-constexpr int kBlockElements = 128;
+constexpr int kBlockElements = 128, kHeaderArray = kMostMomentArrays - 1;
+
+// How a rule's moments are kept in 8 bits. kernel/moments.h names the file for each.
+enum class Coding { kAdam, kSquares, kEven, kLogarithmic };
 
 struct Layout {
   DType param;

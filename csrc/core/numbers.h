@@ -32,7 +32,7 @@ struct alignas(16) Scalar {
 
 // What every rule has. fusedopt/_engine/settings.py says what each means.
 struct SharedNumbers {
-  FUSEDOPT_FIELDS(double, count, max_grad_norm, maximize);
+  FUSEDOPT_FIELDS(double, count, max_grad_norm, maximize, ema_decay);
 };
 
 template <class Numbers>

@@ -40,9 +40,10 @@ Plan::Plan(Work unsorted, FindVariant variant_of, int64_t tile_size, uint32_t re
     }
     if (r == 0 || !alike(rows[r - 1], row)) {
       const auto [variant, resident] = kernel_of(row);
-      batches.push_back({r, 0, tiles, 0, 0, variant, row.layout.needs_double(), resident});
+      batches.push_back({r, 0, tiles, 0, 0, variant, row.layout.needs_double(), resident, false});
     }
     Batch& batch = batches.back();
+    batch.averages = batch.averages || row.average;
     batch.row_count += 1;
     batch.tile_count += static_cast<uint32_t>(row_tiles);
     batch.most_tiles = std::max(batch.most_tiles, static_cast<uint32_t>(row_tiles));

@@ -23,6 +23,7 @@ struct Batch {
   uint8_t variant;      // A position in the rule's Variants.
   bool is_double;
   bool resident;  // Float32 arithmetic, and no row has more than `resident_tiles`.
+  bool averages;  // Some row has an average of its weights.
 };
 
 struct Plan {

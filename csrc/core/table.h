@@ -53,14 +53,16 @@ struct alignas(16) Row {
   void* grad;
   void* extra;  // The second array of its weights' format.
   void* moments[kMostMomentArrays];
+  void* average;  // Of its weights, in float32, if it has one.
   int64_t length;
   Layout layout;
   void* count;                     // Of its updates so far. Null takes the group's.
   uint32_t param_dims, grad_dims;  // Offsets into Table::dims; 0 for an array like the state.
-  uint32_t group;
-  uint32_t index;     // Among all of the optimizer's parameters.
-  DType count_dtype;  // float32 or float64.
+  uint32_t index;                  // Among all of the optimizer's parameters.
+  uint32_t group : 24;
+  DType count_dtype : 8;  // float32 or float64.
 };
+static_assert(sizeof(Row) == 96, "Every byte of a row crosses the link to the GPU on every step.");
 
 struct Table {
   const Row* rows;

@@ -49,10 +49,7 @@ class CpuExecutor final : public Executor {
     for (uint32_t r = 0; r < plan_.row_count(); ++r) {
       is_skipped_[r] = rule_.prepare_row(table_, r, control, coefficients_[r]);
     }
-    if (kernels_[0].update) {
-      return for_each_tile(
-          [&](uint32_t r, uint32_t, const Tile& tile) { kernels_[r].update(tile); });
-    }
+    if (kernels_[0].update) return write_weights(&BatchKernels::update);
 
     for_each_tile([&](uint32_t r, uint32_t t, const Tile& tile) {
       tile_squares_[t] = kernels_[r].measure(tile);
@@ -77,7 +74,15 @@ class CpuExecutor final : public Executor {
       const Squares<double> squares = shard_squares_ ? shard_squares_[row.index] : sum_row(r);
       kernels_[r].settle(row, coefficients_[r], squares, trust_ratios_);
     }
-    for_each_tile([&](uint32_t r, uint32_t, const Tile& tile) { kernels_[r].apply(tile); });
+    write_weights(&BatchKernels::apply);
+  }
+
+  // A tile's average follows at once, while its weights are in the cache.
+  void write_weights(Pass BatchKernels::* pass) {
+    for_each_tile([&](uint32_t r, uint32_t, const Tile& tile) {
+      (kernels_[r].*pass)(tile);
+      if (tile.row.average) best_kernels().average(tile, table_, r);
+    });
   }
 
   Squares<double> sum_row(uint32_t r) const {

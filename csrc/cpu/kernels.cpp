@@ -1,6 +1,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/simd/window.h"
+#include "kernel/average.h"
 #include "kernel/passes.h"
 #include "kernel/rules.h"
 
@@ -103,6 +104,19 @@ double grad_squares(const Tile& tile, double inverse_scale) {
                                         : grad_squares_in(tile, float(inverse_scale));
 }
 
+template <class Variant>
+void average_in(const Tile& tile, float gain) {
+  const Averager<Variant> averager(tile.row, tile.dims, gain);
+  for_each<Window>(tile, [&](auto window) FUSEDOPT_LAMBDA { averager.pass(window); });
+}
+
+void average(const Tile& tile, const Table& table, uint32_t r) {
+  const float gain = average_gain(table, r, /*is_skipped=*/false);
+  if (gain == 0) return;
+  tile.row.layout.needs_double() ? average_in<Any<double>>(tile, gain)
+                                 : average_in<Any<float>>(tile, gain);
+}
+
 template <class Rule>
 BatchKernels for_variant(uint8_t position) {
   BatchKernels found{};
@@ -132,6 +146,6 @@ RuleKernels for_rule(const char* name) {
 #define FUSEDOPT_PASTE(a, b) a##b
 #define FUSEDOPT_KERNELS_OF(target) FUSEDOPT_PASTE(target, _kernels)
 
-const Kernels FUSEDOPT_KERNELS_OF(FUSEDOPT_TARGET) = {for_rule, grad_squares};
+const Kernels FUSEDOPT_KERNELS_OF(FUSEDOPT_TARGET) = {for_rule, grad_squares, average};
 
 }  // namespace fusedopt::cpu

@@ -15,12 +15,14 @@ struct Tile {
   int64_t begin, end;
 };
 
+using Pass = void (*)(const Tile&);
+
 // For one rule and variant. An element-wise rule has `update`; a layer-wise one has the rest.
 struct BatchKernels {
-  void (*update)(const Tile&);
+  Pass update;
   Squares<double> (*measure)(const Tile&);
   void (*settle)(const Row&, AnyCoefficients&, Squares<double>, float* trust_ratios);
-  void (*apply)(const Tile&);
+  Pass apply;
 };
 
 struct RuleKernels {
@@ -32,6 +34,7 @@ struct RuleKernels {
 struct Kernels {
   RuleKernels (*for_rule)(const char* name);
   double (*grad_squares)(const Tile&, double inverse_scale);
+  void (*average)(const Tile&, const Table&, uint32_t row);
 };
 
 extern const Kernels on_baseline_kernels, on_avx2_kernels, on_avx512_kernels, on_neon_kernels;

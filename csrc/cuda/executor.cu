@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cuda/executor.cuh"
+#include "cuda/kernels/average.cuh"
 #include "cuda/kernels/grad_norm.cuh"
 #include "cuda/kernels/upload.cuh"
 #include "kernel/rules.h"
@@ -37,6 +38,14 @@ void launch_grad_norm(const Launcher& launch, const Gpu& gpu, const Workspace& w
                       const Plan& plan, Scalar grad_scale, double* total, double* spoilt) {
   launch(grad_norm_kernel, std::clamp(plan.tile_count(), 1u, gpu.norm_blocks), kNormThreads,
          workspace, plan.row_count(), plan.tile_count(), grad_scale, total, spoilt);
+}
+
+void launch_average(const Launcher& launch, const Workspace& workspace, const Batch& tiles,
+                    bool is_dense) {
+  const auto kernel = is_dense          ? average_kernel<Dense>
+                      : tiles.is_double ? average_kernel<Any<double>>
+                                        : average_kernel<Any<float>>;
+  launch(kernel, tiles.tile_count * kBlocksPerTile, kElementwiseThreads, workspace, tiles);
 }
 
 std::unique_ptr<Executor> make_executor(const char* rule_name, Work work, const Queue& queue) {

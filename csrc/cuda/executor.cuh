@@ -22,6 +22,8 @@ void launch_upload(const Launcher& launch, const StagingBuffer& staging, void* w
                    size_t uploaded_end, size_t zeroed_end);
 void launch_grad_norm(const Launcher& launch, const Gpu& gpu, const Workspace& workspace,
                       const Plan& plan, Scalar grad_scale, double* total, double* spoilt);
+void launch_average(const Launcher& launch, const Workspace& workspace, const Batch& tiles,
+                    bool is_dense);
 
 // Each rule's unit defines its own, in rule_executor.cu.
 template <class Rule>

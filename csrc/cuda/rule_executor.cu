@@ -74,12 +74,13 @@ class GpuExecutor final : public Executor {
     if constexpr (!Rule::kLayerwise) {
       with_state(batch, kAllArrays, [&](const Workspace& workspace, const Batch& tiles) {
         launch_elementwise<Rule, Variant>(launch_, workspace, tiles);
+        average<Variant>(workspace, tiles);
       });
     } else {
       if constexpr (Variant::kFixed && !Variant::kCoded) {
         if (batch.resident && launch_resident<Rule, Variant>(launch_, gpu_.limits, workspace_,
                                                              batch, trust_ratios_)) {
-          return;
+          return average<Variant>(workspace_, batch);
         }
       }
       const Arrays written = Variant::kCoded ? kNoArrays : kMomentArrays;
@@ -99,7 +100,13 @@ class GpuExecutor final : public Executor {
     const Arrays written = Variant::kCoded ? kAllArrays : kWeightArrays;
     with_state(batch, written, [&](const Workspace& workspace, const Batch& tiles) {
       launch_apply<Rule, Variant>(launch_, workspace, tiles);
+      average<Variant>(workspace, tiles);
     });
+  }
+
+  template <class Variant>
+  void average(const Workspace& workspace, const Batch& tiles) const {
+    if (tiles.averages) launch_average(launch_, workspace, tiles, Variant::kDense);
   }
 
   // Calls launch(workspace, tiles) with the tiles' state on the GPU: for the whole batch, or, if

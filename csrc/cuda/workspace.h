@@ -32,6 +32,7 @@ struct Workspace {
   AnyCoefficients* coefficients;  // Per row.
   Squares<double>* row_squares;   // Per row, unless the caller holds them for shards.
   double* norm_block_sums;
+  float* average_gains;  // Per row. Null unless some row has an average.
 
   template <class Sums>
   FUSEDOPT_ANYWHERE Sums* tile_sums(const Batch& batch) const {

@@ -37,6 +37,8 @@ class WorkspaceLayout {
     coefficients_ = take<AnyCoefficients>(rows);
     row_squares_ = take<Squares<double>>(summed_rows);
     norm_block_sums_ = take<double>(norm_blocks);
+    for (const Batch& batch : plan.batches) averages_ = averages_ || batch.averages;
+    average_gains_ = take<float>(averages_ ? rows : 0);
   }
 
   // The ends of the part that comes from the host, of the zeroed part after it, and of the whole.
@@ -62,7 +64,8 @@ class WorkspaceLayout {
             base + tile_sums_,
             at<AnyCoefficients>(base, coefficients_),
             at<Squares<double>>(base, row_squares_),
-            at<double>(base, norm_block_sums_)};
+            at<double>(base, norm_block_sums_),
+            averages_ ? at<float>(base, average_gains_) : nullptr};
   }
 
  private:
@@ -86,7 +89,8 @@ class WorkspaceLayout {
   size_t size_ = 0, uploaded_, zeroed_;
   size_t rows_, first_tiles_, groups_, dims_, chunk_rows_, norm_blocks_done_, row_mailboxes_,
       tile_sums_;
-  size_t coefficients_, row_squares_, norm_block_sums_;
+  size_t coefficients_, row_squares_, norm_block_sums_, average_gains_;
+  bool averages_ = false;
 };
 
 }  // namespace fusedopt::cuda

@@ -27,7 +27,7 @@ struct Advanced {
     const Format stored_moments(row, window);
     weights = stored_weights.value();
     const Pack<Real> g = grads.value() * Pack<Real>(row.c.grad_factor);
-    moments = stored_moments.value();
+    moments.assign(stored_moments.value());
     moments.end_decay(g);
     direction = Rule::advance(row.c.factors, moments, weights, g);
   }
@@ -45,7 +45,7 @@ FUSEDOPT_INLINE void update_pass(const Operands<Rule, Variant>& row, const Span&
   for (int i = 0; i < Span::kWindows; ++i) {
     const At at(row, span[i]);
     at.stored_weights.store(descend(at.weights, row.c.lr, at.direction));
-    moments[i] = at.moments;
+    moments[i].assign(at.moments);
   }
   At::Format::store(row, span, moments);
 }

@@ -8,6 +8,7 @@
 #include "kernel/rules/adam.h"
 #include "kernel/rules/lamb.h"
 #include "kernel/rules/lion.h"
+#include "kernel/rules/sgd.h"
 
 namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
@@ -27,7 +28,7 @@ struct RuleList {
   }
 };
 
-using Rules = RuleList<Adam, Lamb, Lion, Adagrad>;
+using Rules = RuleList<Adam, Lamb, Lion, Adagrad, Sgd>;
 
 }  // namespace FUSEDOPT_TARGET
 }  // namespace fusedopt

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <type_traits>
+#include <utility>
 
 #include "core/table.h"
 
@@ -50,6 +51,25 @@ struct Dense {
   template <class Rule>
   static bool serves(const Layout& wanted) {
     return wanted == layout<Rule>(wanted) && !wanted.needs_double() && !wanted.is_coded();
+  }
+};
+
+// One of those two, for the layouts that have the rule's optional moment.
+template <class Variant>
+struct WithOptional : Variant {
+  template <class Rule>
+  static constexpr int kMostMoments = Rule::kMostMoments;
+
+  template <class Rule>
+  FUSEDOPT_ANYWHERE static constexpr Layout layout(const Layout& actual) {
+    Layout known = Variant::template layout<Rule>(actual);
+    known.moment_count = Rule::kMostMoments;
+    return known;
+  }
+  template <class Rule>
+  static bool serves(Layout wanted) {
+    const bool has_it = std::exchange(wanted.moment_count, Rule::kMoments) == Rule::kMostMoments;
+    return has_it && Variant::template serves<Rule>(wanted);
   }
 };
 

@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from ._lamb import LAMB
     from ._lion import Lion
     from ._loader import BackendError
+    from ._sgd import SGD
     from .transformers._call import for_trainer
 
 __version__ = "0.1.0"
 __all__ = [
     "LAMB",
+    "SGD",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -34,6 +36,7 @@ _HOMES = {
     "AdamW": "_adam",
     "LAMB": "_lamb",
     "Lion": "_lion",
+    "SGD": "_sgd",
     "BackendError": "_loader",
     "for_trainer": "transformers._call",
 }

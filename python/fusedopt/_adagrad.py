@@ -43,6 +43,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         state_device: torch.device | str | None = None,
         grad_device: torch.device | str | None = None,
         step_in_backward: bool = False,
+        ema_decay: Scalar | None = None,
     ) -> None:
         super().__init__(params, options_among(locals()))
         self._complete_state()

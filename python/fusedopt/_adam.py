@@ -62,6 +62,7 @@ class Adam(AdamRule, torch.optim.Adam):
         state_device: torch.device | str | None = None,
         grad_device: torch.device | str | None = None,
         step_in_backward: bool = False,
+        ema_decay: Scalar | None = None,
     ) -> None:
         super().__init__(params, options_among(locals()))
 
@@ -96,6 +97,7 @@ class AdamW(AdamRule, torch.optim.AdamW):
         state_device: torch.device | str | None = None,
         grad_device: torch.device | str | None = None,
         step_in_backward: bool = False,
+        ema_decay: Scalar | None = None,
     ) -> None:
         if not decoupled_weight_decay:
             raise ValueError("AdamW's weight decay is decoupled; fusedopt.Adam has the other kind")

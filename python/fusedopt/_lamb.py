@@ -73,5 +73,6 @@ class LAMB(LayerwiseOptimizer):
         state_device: torch.device | str | None = None,
         grad_device: torch.device | str | None = None,
         step_in_backward: bool = False,
+        ema_decay: Scalar | None = None,
     ) -> None:
         super().__init__(params, options_among(locals(), ("foreach", "differentiable", "fused")))

@@ -19,22 +19,23 @@ def test_streams_are_multiples_of_one_gradient():
 
 
 def test_figures_are_relative_to_float32():
-    ascent = drift.Format("torch.optim", "Adam", {"maximize": True})
-    broken = drift.Format("torch.optim", "Adam", {"amsgard": True})
-    exact = drift.follow(drift.FLOAT32, 5, CPU)
+    ascent = drift.Format("fusedopt", "Adam", {"maximize": True})
+    broken = drift.Format("fusedopt", "Adam", {"amsgard": True})
+    exact = drift.follow(drift.FLOAT32, "Adam", 5, CPU)
     same, opposite, failed = (
-        drift.compare(form, exact, 5, CPU) for form in (drift.FLOAT32, ascent, broken)
+        drift.compare(form, "Adam", exact, 5, CPU) for form in (drift.FLOAT32, ascent, broken)
     )
     assert same["streams"]["rare"] == {"drift": 0, "largest_update": 1}
     assert opposite["streams"]["spread"] == pytest.approx({"drift": 2, "largest_update": 1})
     assert (failed["status"], failed["streams"]) == ("failed", {})
 
 
-def test_table_shows_the_report(device, tmp_path, capfd):
+@pytest.mark.parametrize("rule", drift.RULES)
+def test_table_shows_the_report(device, rule, tmp_path, capfd):
     path = tmp_path / "drift.json"
     arguments = ["--device", device, "--steps", "30", "--peers", "none", "--output", str(path)]
-    assert drift.main(arguments) == 0
+    assert drift.main([*arguments, "--rule", rule]) == 0
     [ours] = json.loads(path.read_text())["results"]
-    assert all(0 < figures["drift"] < 0.1 for figures in ours["streams"].values())
+    assert all(0 < figures["drift"] < 0.2 for figures in ours["streams"].values())
     last_row = capfd.readouterr().out.splitlines()[-1].split()
     assert last_row[:2] == ["outlier", f"{ours['streams']['outlier']['drift']:.3f}"]

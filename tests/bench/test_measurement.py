@@ -52,7 +52,9 @@ def test_right_steps_are_timed(contender, step, gradients, device):
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize(
-    "option", [{"lr": 0.0}, {"lr": 1.2e-3}, {"betas": (0.8, 0.99), "lr_decay": 0.1}], ids=str
+    "option",
+    [{"lr": 0.0}, {"lr": 1.2e-3}, {"betas": (0.8, 0.99), "lr_decay": 0.1, "momentum": 0.5}],
+    ids=str,
 )
 def test_wrong_step_gets_no_time(step, option):
     result = run(step, altered(lambda optimizer: optimizer.param_groups[0].update(option)))

@@ -37,7 +37,9 @@ def build(shard=True, **options):
 
 def moments_and_weights(model, optimizer):
     """The moments now, and the weights after two more steps."""
-    moments = [list(map(whole, codes.moments_of(optimizer.state[p]))) for p in model.parameters()]
+    moments = [
+        list(map(whole, codes.floats_of(optimizer.state[p]).values())) for p in model.parameters()
+    ]
     advance(model, optimizer, range(2, 4))
     return moments, [whole(weight) for weight in optimizer.master_params()]
 

@@ -22,6 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 MASTER = {"master_weights": True}
 INT8 = {"state_dtype": "int8"}
+MOMENTUM = {"momentum": 0.9}
+AVERAGE = {"ema_decay": 0.5}
 LEAN = {**MASTER, **INT8, "master_bits": 24}
 
 
@@ -65,6 +67,34 @@ def test_what_would_be_lost_is_named(
     target = trained(made(given, device)) if is_used else made(given, device)
     with pytest.raises(ValueError, match=named):
         through_dcp(trained(made(saved, device, kind)), target, tmp_path, cpu_offload=cpu_offload)
+
+
+@pytest.mark.parametrize(
+    ("saved", "given"),
+    [({**MOMENTUM, **INT8}, MOMENTUM), (MOMENTUM, {**MOMENTUM, **INT8}), (MOMENTUM, {})],
+)
+def test_so_it_is_for_sgd_whose_moment_may_be_absent(tmp_path, saved, given):
+    source, target = (made(options, kind=fusedopt.SGD) for options in (saved, given))
+    with pytest.raises(ValueError, match="its moment momentum_buffer"):
+        through_dcp(trained(source), target, tmp_path)
+
+
+def test_sgd_goes_on_from_torchs_which_has_no_count(tmp_path):
+    options = {**MOMENTUM, "dampening": 0.5, "lr": 0.1}
+    source, target = (made(options, kind=kind) for kind in (torch.optim.SGD, fusedopt.SGD))
+    through_dcp(trained(source), target, tmp_path)
+    step_together(source[1], target[1], steps=1)
+    torch.testing.assert_close(target[0].weight, source[0].weight, rtol=0.02, atol=0.01)
+
+
+@pytest.mark.parametrize("kind", [fusedopt.AdamW, fusedopt.Adagrad])
+@pytest.mark.parametrize("saved", [AVERAGE, {}])
+def test_an_average_is_restored_or_else_starts_from_the_loaded_weights(tmp_path, kind, saved):
+    source, target = trained(made(saved, kind=kind)), made(AVERAGE, kind=kind)
+    through_dcp(source, target, tmp_path)
+    source[1].param_groups[0].update(AVERAGE)
+    step_together(source[1], target[1])
+    assert snapshot(target[1]) == snapshot(source[1])
 
 
 def test_so_it_is_for_apexs_class_which_has_no_count_in_its_entries(tmp_path):

@@ -23,6 +23,9 @@ OPTIMIZERS = {
     # Adam all but ignores the scale of the gradients unless eps is near it.
     "adamw-clip": partial(fusedopt.AdamW, lr=3e-3, eps=1e-3, max_grad_norm=MAX_GRAD_NORM),
     "lamb": partial(fusedopt.LAMB, lr=1e-2, eps=1e-3, max_grad_norm=MAX_GRAD_NORM),
+    "sgd-ema": partial(
+        fusedopt.SGD, lr=0.1, momentum=0.9, ema_decay=0.5, max_grad_norm=MAX_GRAD_NORM
+    ),
     "adagrad": partial(fusedopt.Adagrad, lr=1e-2, eps=1e-3, max_grad_norm=MAX_GRAD_NORM),
 }
 each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #ifdef __x86_64__
 // gcc 12 takes the deliberately undefined registers in its own intrinsics for bugs.
@@ -86,6 +87,27 @@ FUSEDOPT_INLINE Pack<T> select(Mask mask, Pack<T> if_true, Pack<T> if_false) {
   return Pack<T>::of(mask ? if_true.vector : if_false.vector);
 }
 
+// Spelt as one expression, each of these is one instruction.
+FUSEDOPT_INLINE Bits larger(Bits a, Bits b) {
+  return Bits::of(a.vector > b.vector ? a.vector : b.vector);
+}
+
+FUSEDOPT_INLINE Bits smaller(Bits a, Bits b) {
+  return Bits::of(a.vector < b.vector ? a.vector : b.vector);
+}
+
+// Compares lanes that are kDistance apart, and then nearer ones. As a loop over the lanes, gcc
+// often takes them out one at a time.
+template <int kDistance = kLanes / 2, int... kLane>
+FUSEDOPT_INLINE uint32_t largest_lane(Bits bits, std::integer_sequence<int, kLane...> lanes) {
+  bits = larger(bits, Bits::of(Bits::Vector{bits[kLane ^ kDistance]...}));
+  if constexpr (kDistance == 1) {
+    return bits[0];
+  } else {
+    return largest_lane<kDistance / 2>(bits, lanes);
+  }
+}
+
 template <class To, class From>
 FUSEDOPT_INLINE Pack<To> bit_cast(Pack<From> pack) {
   return Pack<To>::of(pack.vector);
@@ -94,9 +116,24 @@ FUSEDOPT_INLINE Pack<To> bit_cast(Pack<From> pack) {
 template <class To, class From>
 FUSEDOPT_INLINE Pack<To> convert(Pack<From> pack) {
 #ifdef FUSEDOPT_SIMD
-  // gcc would widen each half of the register on its own.
+  // gcc would widen each half of the register on its own, and bytes one at a time.
+  if constexpr (std::is_same_v<From, uint8_t>) {
+    __m128i bytes{};
+    std::memcpy(&bytes, &pack, sizeof(pack));
+    return Pack<To>::of(FUSEDOPT_SIMD(cvtepu8_epi32)(bytes));
+  }
   if constexpr (std::is_same_v<From, uint16_t>) {
     return Pack<To>::of(FUSEDOPT_SIMD(cvtepu16_epi32)(reinterpret_cast<HalfRegister>(pack.vector)));
+  }
+  if constexpr (std::is_same_v<To, uint8_t>) {  // It would also narrow them one at a time.
+#ifdef __AVX512F__
+    return Pack<To>::of(_mm512_cvtepi32_epi8(__m512i(pack.vector)));
+#else
+    const __m256i firsts = _mm256_shuffle_epi8(__m256i(pack.vector), _mm256_set1_epi32(0x0C080400));
+    const __m128i bytes =
+        _mm_unpacklo_epi32(_mm256_castsi256_si128(firsts), _mm256_extracti128_si256(firsts, 1));
+    return Pack<To>::of(_mm_cvtsi128_si64(bytes));
+#endif
   }
 #endif
   return Pack<To>::of(__builtin_convertvector(pack.vector, typename Pack<To>::Vector));

@@ -74,10 +74,7 @@ struct Block {
   FUSEDOPT_INLINE bool anywhere(bool is_so) const { return !kWhole || is_so; }
 
   FUSEDOPT_INLINE uint32_t largest(Bits bits) const {
-    uint32_t lanes[kLanes], most = 0;
-    std::memcpy(lanes, &bits, sizeof(lanes));
-    for (const uint32_t lane : lanes) most = lane > most ? lane : most;
-    return most;
+    return largest_lane(bits, std::make_integer_sequence<int, kLanes>{});
   }
 };
 

@@ -28,9 +28,10 @@ FUSEDOPT_INLINE void prefetch_for_later_block(const Operands& row, int64_t first
   fetch(row.param);
   fetch(row.grad);
   if (row.layout.weights != Weights::kPlain) fetch(row.extra);
-  fetch({row.moments[0], DType::kInt8});
-  fetch({row.moments[1], DType::kUInt8});
-  if (threadIdx.x == 0) prefetch_to_l2(row.moments[2], first / kBlockElements, sizeof(BlockHeader));
+  for (int i = 0; i < row.layout.moment_count; ++i) fetch({row.moments[i], DType::kUInt8});
+  if (threadIdx.x == 0) {
+    prefetch_to_l2(row.moments[kHeaderArray], first / kBlockElements, sizeof(BlockHeader));
+  }
 }
 
 template <class Rule, class Variant>

@@ -16,7 +16,8 @@ class FloatMoments {
   FUSEDOPT_INLINE FloatMoments(const Operands& row, const Window& window) : row_(row) {
     FUSEDOPT_UNROLL
     for (int i = 0; i < Value::kCount; ++i) {
-      fetched_[i] = row.has_moment(i) ? Fetched<Real, Window>(window, array(row, i)) : fetched_[0];
+      using Array = Fetched<Real, Window>;
+      fetched_[i] = row.has_moment(i) ? Array(window, array(row, i)) : i ? fetched_[0] : Array();
     }
   }
 

@@ -26,6 +26,12 @@ struct Moments {
   FUSEDOPT_INLINE Pack<Real>& operator[](int number) { return packs[number]; }
   FUSEDOPT_INLINE Pack<Real> operator[](int number) const { return packs[number]; }
 
+  // Assigned whole, gcc copies them in pieces of 16 bytes, and the next load has to wait for those.
+  FUSEDOPT_INLINE void assign(const Moments& other) {
+    for (int i = 0; i < kCount; ++i) packs[i] = other.packs[i];
+    has_optional = other.has_optional;
+  }
+
   // Where no gradient comes, moments would decay into subnormal numbers and stay there for good.
   // A CPU takes many times as long over those, so there they go to zero just before.
   FUSEDOPT_INLINE void end_decay([[maybe_unused]] Pack<Real> g) {

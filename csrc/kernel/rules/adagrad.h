@@ -13,9 +13,11 @@ inline namespace FUSEDOPT_TARGET {
 struct Adagrad {
   static constexpr const char* kName = "Adagrad";
   static constexpr int kMoments = 1, kMostMoments = 1;
+  static constexpr Coding kCoding = Coding::kSquares;
   static constexpr bool kLayerwise = false;
 
-  using Variants = WithKernelsFor<Float32>;
+  using Variants = WithKernelsFor<Float32, Float32Coded, BFloat16StochasticCoded,
+                                  BFloat16Master24StochasticCoded, AnyCoded>;
 
   struct Numbers {
     FUSEDOPT_FIELDS(double, lr_decay, eps, weight_decay, decay_in_sum_only);
@@ -37,7 +39,7 @@ struct Adagrad {
                                             Pack<Real> g) {
     const Pack<Real> decayed = add_decay(g, f.decay_in_sum, p);
     moments[0] = mad(decayed, decayed, moments[0]);
-    return add_decay(g, f.decay_in_direction, p) / (root(moments[0]) + Pack<Real>(f.eps));
+    return moments.over_root(add_decay(g, f.decay_in_direction, p), moments[0], 0, 1, f.eps);
   }
 };
 

@@ -16,6 +16,7 @@ inline namespace FUSEDOPT_TARGET {
 struct Adam {
   static constexpr const char* kName = "Adam";
   static constexpr int kMoments = 2, kMostMoments = 3;
+  static constexpr Coding kCoding = Coding::kAdam;
   static constexpr bool kLayerwise = false;
 
   using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Master, Float32Mirrored, Float16Master,

@@ -12,9 +12,12 @@ inline namespace FUSEDOPT_TARGET {
 struct Lion {
   static constexpr const char* kName = "Lion";
   static constexpr int kMoments = 1, kMostMoments = 1;
+  static constexpr Coding kCoding = Coding::kLogarithmic;
   static constexpr bool kLayerwise = false;
 
-  using Variants = WithKernelsFor<Float32, BFloat16, BFloat16Stochastic, BFloat16Master>;
+  using Variants =
+      WithKernelsFor<Float32, BFloat16, BFloat16Stochastic, BFloat16Master, Float32Coded,
+                     BFloat16StochasticCoded, BFloat16Master24StochasticCoded, AnyCoded>;
 
   struct Numbers {
     FUSEDOPT_FIELDS(double, beta1, beta2, weight_decay, sign_of_zero);

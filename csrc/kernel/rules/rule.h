@@ -3,6 +3,7 @@
 //   kName                     as in fusedopt/_engine/rules.py
 //   Numbers                   what a group gives it, beside lr
 //   kMoments, kMostMoments    from 0 to 3; if they differ, by one, the last is optional
+//   kCoding                   how they are kept in 8 bits
 //   Variants                  the layouts that get kernels of their own
 //   Factors<Real>, derive()   what it needs of the numbers and the count; this may scale lr
 //   advance()                 updates the moments, and returns u for p <- p - lr * u

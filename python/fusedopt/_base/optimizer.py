@@ -116,7 +116,7 @@ class FusedOptimizer(Optimizer):
         for_any_sharding = _callers.is_distributed_checkpoint()
 
         def export(saved: dict[str, Any]) -> None:
-            checkpoint.export(saved, self.param_groups, for_any_sharding)
+            checkpoint.export(saved, self.param_groups, self._settings, for_any_sharding)
             self._templates.note(saved, self.param_groups, for_any_sharding)
 
         with checkpoint.without_strays(self.param_groups, self.state, self._updater.warn_once):
@@ -178,6 +178,7 @@ class FusedOptimizer(Optimizer):
             self._scheme(checked),
             max_grad_norm=checked.get("max_grad_norm"),
             maximize=bool(checked.get("maximize")),
+            ema_decay=0.0 if (decay := checked.get("ema_decay")) is None else decay,
             **self._numbers(checked),
         )
 
@@ -234,13 +235,13 @@ class FusedOptimizer(Optimizer):
         # GradScaler sets both for one call.
         grad_scale: Scalar | None = getattr(self, "grad_scale", None)
         found_inf: Scalar | None = getattr(self, "found_inf", None)
-        outcomes = self._follower.before_step(found_inf) if self._follower else []
+        outcomes, applied = self._follower.before_step(found_inf) if self._follower else ([], ())
         if self._claim.may_be_overruled and self._claim.is_overruled():
             updater.warn_once(backward.OUTBID)
         params = [p if type(p := g["params"]) is list else list(p) for g in self.param_groups]
         then = self._with_the_update(found_inf)
         try:
-            outcomes.append(updater.update(self, params, grad_scale, found_inf, then))
+            outcomes.append(updater.update(self, params, grad_scale, found_inf, then, applied))
         finally:
             updater.conveyors.drain()
         updater.end_step(outcomes)

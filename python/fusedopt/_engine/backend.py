@@ -45,7 +45,7 @@ def interface() -> dict[str, object]:
     """As describe_interface() in csrc/binding/module.cpp has to give it."""
     described: dict[str, object] = {
         "Settings": ", ".join(Settings._fields[:-1]),
-        "Scheme": ", ".join(Scheme._fields[:-2]),
+        "Scheme": ", ".join(Scheme._fields[:-3]),
         "shared numbers": ", ".join(SHARED_NUMBERS),
     }
     for rule in rules.ALL:

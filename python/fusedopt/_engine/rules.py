@@ -38,7 +38,8 @@ LION = Rule(
     # DeepSpeed's ops move a weight even where the sign is of zero.
     {"beta1": 0.9, "beta2": 0.99, "weight_decay": 0.0, "sign_of_zero": 0.0},
     marks=("betas",),
-    needs_count=False,
+    code_keys=("exp_avg_log_codes",),
+    count_if_unknown=0,
 )
 ADAGRAD = Rule(
     "Adagrad",
@@ -46,6 +47,22 @@ ADAGRAD = Rule(
     # Older releases of DeepSpeed keep the decay out of the numerator.
     {"lr_decay": 0.0, "eps": 1e-10, "weight_decay": 0.0, "decay_in_sum_only": 0.0},
     marks=("eps", "lr_decay"),
+    code_keys=("sum_codes",),
+    takes_sparse=True,
+)
+SGD = Rule(
+    "SGD",
+    (Moment("momentum_buffer", switch="momentum", not_at_first="dampening"),),
+    {
+        "momentum": 0.0,
+        "dampening": 0.0,
+        "weight_decay": 0.0,
+        "nesterov": 0.0,
+        "decay_after_momentum": 0.0,  # Apex can keep the decay out of the buffer.
+    },
+    marks=("momentum", "dampening", "nesterov"),
+    code_keys=("momentum_buffer_codes",),
+    count_if_unknown=1,
     takes_sparse=True,
 )
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 Scalar = Union[float, Tensor]
 
-SHARED_NUMBERS = ("count", "max_grad_norm", "maximize")
-GLOBAL_NORM, LAYER_NORMS, CONVEYOR = 1, 2, 4
+SHARED_NUMBERS = ("count", "max_grad_norm", "maximize", "ema_decay")
+GLOBAL_NORM, LAYER_NORMS, CONVEYOR, AVERAGE = 1, 2, 4, 8
 
 
 class Moment(NamedTuple):
@@ -21,6 +21,8 @@ class Moment(NamedTuple):
     is_of_squares: bool = False  # So it is never below zero.
     switch: str | None = None  # The option without which the rule does not keep it.
     first: str | None = None  # The option that gives its first value, if that is not zero.
+    # An option that the first update of this array leaves out. The kernels know it by its count.
+    not_at_first: str | None = None
 
 
 class Scheme(NamedTuple):
@@ -31,6 +33,7 @@ class Scheme(NamedTuple):
     # Second arrays of the weights, from csrc/core/layout.h. A parameter has the one for its dtype.
     weight_keys: tuple[str, ...] = ()
     count_key: str | None = "step"  # None takes the count from the numbers.
+    average_key: str | None = None  # Of the weights' moving average, if there is one.
     float_keys: tuple[str, ...] = ()  # What 8-bit moments stand for. An entry must not have both.
     moment_dtype: str | None = None  # None accepts any float, and "int8" means 8-bit codes.
     widens: bool = False  # Refuses moments that are narrower than they would start.
@@ -40,11 +43,14 @@ class Scheme(NamedTuple):
     # The backends read no further.
     optional_keys: tuple[str, ...] = ()  # Moments that may be switched on in the middle of a run.
     first_moment: float = 0.0  # What the moments start as.
+    restarts_count: bool = False  # A moment that is made in the middle of a run sets it to 0.
 
     @property
     def elementwise_keys(self) -> tuple[str, ...]:
         """Those of the arrays that are shaped like the parameter."""
-        return self.moment_keys + self.weight_keys
+        return (
+            self.moment_keys + self.weight_keys + ((self.average_key,) if self.average_key else ())
+        )
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -60,7 +66,7 @@ class Settings(NamedTuple):
     numbers: tuple[Scalar, ...]
     scheme: Scheme
     # The backends read no further.
-    needs: int  # Of those three, as bits. Even an infinite limit needs the global norm.
+    needs: int  # Of those four, as bits. Even an infinite limit needs the global norm.
 
 
 class Rule(NamedTuple):
@@ -73,8 +79,9 @@ class Rule(NamedTuple):
     marks: tuple[str, ...]  # The options by which its groups are known, in any library.
     code_keys: tuple[str, ...] = ()  # Of its moments in 8 bits, if it has that format.
     layerwise: bool = False
-    needs_count: bool = True  # If not, other libraries keep none, and ours is only for the noise.
-    takes_sparse: bool = False  # An element whose gradient is zero stays as it is, with its state.
+    # For a rule of which other libraries keep no count: ours, once their state has been loaded.
+    count_if_unknown: int | None = None
+    takes_sparse: bool = False
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -88,13 +95,13 @@ class Rule(NamedTuple):
         count: Scalar = 1.0,  # This update included, where tensors keep no count of their own.
         max_grad_norm: float | None = None,
         maximize: bool = False,
+        ema_decay: Scalar = 0.0,
         **own: Scalar,
     ) -> Settings:
         numbers = {**self.numbers, **own}
         if len(numbers) > len(self.numbers):
             raise TypeError(f"{self.name} has no {', '.join(own.keys() - self.numbers.keys())}")
-        norms = (max_grad_norm is not None) * GLOBAL_NORM | self.layerwise * LAYER_NORMS
-        shared = count, math.inf if max_grad_norm is None else max_grad_norm, maximize
-        return Settings(
-            self, (*shared, *numbers.values()), scheme, norms | scheme.on_host * CONVEYOR
-        )
+        needs = (max_grad_norm is not None) * GLOBAL_NORM | self.layerwise * LAYER_NORMS
+        needs |= scheme.on_host * CONVEYOR | bool(scheme.average_key) * AVERAGE
+        shared = count, math.inf if max_grad_norm is None else max_grad_norm, maximize, ema_decay
+        return Settings(self, (*shared, *numbers.values()), scheme, needs)

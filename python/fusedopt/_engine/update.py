@@ -16,7 +16,7 @@ from .conveyors import Conveyors
 from .native import NativeUpdate, State
 from .outcome import Outcome, into, joint_ratios, moved
 from .part import Part
-from .settings import CONVEYOR, GLOBAL_NORM, LAYER_NORMS, Scalar, Settings
+from .settings import AVERAGE, CONVEYOR, GLOBAL_NORM, LAYER_NORMS, Scalar, Settings
 from .skips import SkipCounter
 
 Squares = Sequence[tuple[int, Tensor]]  # This rank's sums of squares, each with its sharding.
@@ -68,7 +68,7 @@ class Update:
         self._param_count = sum(map(len, params or [each.indices for each in columns]))
         needs = reduce(or_, set(map(_needs_of, settings)), 0)
         self.clips, self.layerwise = needs & GLOBAL_NORM != 0, needs & LAYER_NORMS != 0
-        self.may_stream = needs & CONVEYOR != 0
+        self.may_stream, self.averages = needs & CONVEYOR != 0, needs & AVERAGE != 0
         self.refusals = native.refusals
 
     def add_idle(self, params: list[list[Any]], state: State) -> None:
@@ -119,6 +119,7 @@ class Update:
     ) -> Outcome:
         """Runs the stages. `then` has builtins that no interrupt may part from the first pass."""
         grad_squares, found_inf = self._measure(found_inf, ranks)
+        self.found_inf = found_inf  # As all ranks have it.
         calls = [part.launcher(grad_squares, found_inf) for part in self._parts]
         calls += then
         list(map(partial.__call__, calls))  # Python handles no signal between these.

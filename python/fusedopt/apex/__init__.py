@@ -1,4 +1,4 @@
-"""Apex's FusedAdam and FusedLAMB over fusedopt's kernels: only the import line changes.
+"""Apex's FusedAdam, FusedLAMB and FusedSGD over fusedopt's kernels: only the import line changes.
 
 They have Apex's arguments, defaults, attributes and checkpoints. docs/apex.md has the differences.
 """
@@ -16,13 +16,14 @@ from .._base import Params, options_among
 from .._compat import scaled_by
 from .._engine import Group, Scalar
 from .._lamb import LayerwiseOptimizer
+from .._sgd import SgdRule
 from ._attributes import Unserved, option
-from ._optimizer import ApexOptimizer, rename
+from ._optimizer import ApexAdamRule, ApexOptimizer, rename
 
-__all__ = ["FusedAdam", "FusedLAMB"]
+__all__ = ["FusedAdam", "FusedLAMB", "FusedSGD"]
 
 
-class FusedAdam(ApexOptimizer):
+class FusedAdam(ApexAdamRule):
     """`apex.optimizers.FusedAdam`. It also takes the keywords that it had in BERT's time."""
 
     capturable = option("capturable")
@@ -118,7 +119,7 @@ class FusedAdam(ApexOptimizer):
         return numbers
 
 
-class FusedLAMB(ApexOptimizer, LayerwiseOptimizer):
+class FusedLAMB(ApexAdamRule, LayerwiseOptimizer):
     """`apex.optimizers.FusedLAMB`. Unlike Apex's, it leaves the gradients as they are."""
 
     use_nvlamb = option("always_adapt")
@@ -147,3 +148,34 @@ class FusedLAMB(ApexOptimizer, LayerwiseOptimizer):
         options = options_among(locals())
         rename(options, "use_nvlamb", "always_adapt")
         super().__init__(params, options)
+
+
+class FusedSGD(ApexOptimizer, SgdRule):
+    """`apex.optimizers.FusedSGD`. Its `materialize_master_grads` matters only to apex.amp."""
+
+    _own_options = (*SgdRule._own_options, "wd_after_momentum")
+
+    wd_after_momentum = option("wd_after_momentum")
+    materialize_master_grads = option("materialize_master_grads")
+    multi_tensor_sgd = Unserved()
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool = False,
+        *,
+        master_weights: bool | None = None,
+        differentiable: bool = False,
+    ) -> None:
+        super().__init__(params, options_among(locals()))
+
+    def _numbers(self, options: Group) -> dict[str, Any]:
+        is_after = bool(options["wd_after_momentum"])
+        return {**super()._numbers(options), "decay_after_momentum": is_after}

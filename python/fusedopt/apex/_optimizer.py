@@ -1,4 +1,4 @@
-"""What Apex's classes share: float32 moments, and one step count for each group."""
+"""What Apex's classes share. Its Adam and LAMB keep float32 moments, and a count for each group."""
 
 from __future__ import annotations
 
@@ -10,25 +10,18 @@ import torch
 from torch import Tensor
 
 from .._adam import AdamRule
-from .._base import Params
+from .._base import FusedOptimizer, Params
 from .._compat import never_compiled
 from .._engine import Group, Scalar, Scheme
 from .._lamb import LayerwiseOptimizer
 from ._attributes import Unserved, option
 
 
-class ApexOptimizer(AdamRule):
-    _own_options = (*LayerwiseOptimizer._own_options, "eps_inside_sqrt", "grad_averaging", "step")
-    _fixed_options = (*LayerwiseOptimizer._fixed_options, "state_dtype")
-
-    adam_w_mode = option("decoupled_weight_decay", int)
+class ApexOptimizer(FusedOptimizer):
     set_grad_none = option("set_grad_none")
     _dummy_overflow_buf = Unserved()
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
-        if defaults.pop("amsgrad"):
-            raise RuntimeError(f"{type(self).__name__} has no AMSGrad; fusedopt.AdamW does")
-        rename(defaults, "adam_w_mode", "decoupled_weight_decay")
         if not defaults["differentiable"]:  # torch adds it to the defaults when it loads a state.
             del defaults["differentiable"]
         if defaults.get("master_weights") is False:  # Apex's default, so a checkpoint may decide.
@@ -37,6 +30,23 @@ class ApexOptimizer(AdamRule):
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def _scheme(self, options: Group) -> Scheme:
+        rounds_at_random = bool(options.get("stochastic_rounding"))  # Apex's own never does.
+        return super()._scheme(options)._replace(stochastic_rounding=rounds_at_random)
+
+
+class ApexAdamRule(ApexOptimizer, AdamRule):
+    _own_options = (*LayerwiseOptimizer._own_options, "eps_inside_sqrt", "grad_averaging", "step")
+    _fixed_options = (*LayerwiseOptimizer._fixed_options, "state_dtype")
+
+    adam_w_mode = option("decoupled_weight_decay", int)
+
+    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
+        if defaults.pop("amsgrad"):
+            raise RuntimeError(f"{type(self).__name__} has no AMSGrad; fusedopt.AdamW does")
+        rename(defaults, "adam_w_mode", "decoupled_weight_decay")
+        super().__init__(params, defaults)
 
     def _numbers(self, options: Group) -> dict[str, Any]:
         count = options.get("step", 0)
@@ -53,13 +63,7 @@ class ApexOptimizer(AdamRule):
                 f"{type(self).__name__} keeps float32 moments; fusedopt.AdamW and fusedopt.LAMB "
                 "can keep 8-bit ones"
             )
-        rounds_at_random = bool(options.get("stochastic_rounding"))  # Apex's own never does.
-        return scheme._replace(
-            count_key=None,
-            moment_dtype="float32",
-            widens=False,
-            stochastic_rounding=rounds_at_random,
-        )
+        return scheme._replace(count_key=None, moment_dtype="float32", widens=False)
 
     @never_compiled
     def _update(self) -> None:

@@ -1,9 +1,9 @@
-"""Prints how far Adam with 8-bit moments strays from Adam in float32, on six streams of gradients.
+"""Prints how far a rule with 8-bit moments strays from float32, on six streams of gradients.
 
-Drift is |dp - dp32| / |dp32| after 2,000 steps on 16,384 float32 weights, with lr 1e-3, betas
-(0.9, 0.999) and eps 1e-8, all optimizers given the same gradients. In brackets is the largest
-single update over float32's largest. The base gradient is 1e-3 x (a fresh N(0, 1) + a fixed
-N(0, 0.1^2) per element), and each stream multiplies it:
+Drift is |dp - dp32| / |dp32| after 2,000 steps on 16,384 float32 weights, all optimizers given the
+same gradients. The rules have their usual settings, and SGD a momentum of 0.9. In brackets is the
+largest single update over float32's largest. The base gradient is 1e-3 x (a fresh N(0, 1) +
+a fixed N(0, 0.1^2) per element), and each stream multiplies it:
 
   even     by 1                       rare     by 1 with chance 1%, else by 0
   fading   by 0.01^(t / steps)        spread   by a fixed 10^(-4 U(0, 1)) per element
@@ -32,20 +32,28 @@ STREAMS = ("even", "fading", "tiny", "rare", "spread", "outlier")
 _ELEMENTS = 16_384
 
 
+RULES: dict[str, dict[str, Any]] = {
+    "Adam": {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8},
+    "Lion": {"lr": 1e-4, "betas": (0.9, 0.99)},
+    "SGD": {"lr": 1e-2, "momentum": 0.9},
+    "Adagrad": {"lr": 1e-2, "eps": 1e-10},
+}
+
+
 @dataclass(frozen=True)
 class Format:
     module: str
-    optimizer: str
+    optimizer: str  # With {} for the rule.
     options: dict[str, Any]
     needs_gpu: bool = False
 
 
-FLOAT32 = Format("torch.optim", "Adam", {})
-FUSEDOPT = Format("fusedopt", "Adam", {"state_dtype": "int8"})
+FLOAT32 = Format("fusedopt", "{}", {})
+FUSEDOPT = Format("fusedopt", "{}", {"state_dtype": "int8"})
 PEERS = {
-    "bitsandbytes": Format("bitsandbytes.optim", "Adam8bit", {}),
-    "flashoptim": Format("flashoptim", "FlashAdam", {"master_weight_bits": None}, needs_gpu=True),
-    "torchao": Format("torchao.optim", "Adam8bit", {}),
+    "bitsandbytes": Format("bitsandbytes.optim", "{}8bit", {}),
+    "flashoptim": Format("flashoptim", "Flash{}", {"master_weight_bits": None}, needs_gpu=True),
+    "torchao": Format("torchao.optim", "{}8bit", {}),
 }
 
 
@@ -69,11 +77,11 @@ def gradients(steps: int) -> Iterator[Tensor]:
         yield torch.stack([base * factors[stream] for stream in STREAMS])
 
 
-def follow(form: Format, steps: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def follow(form: Format, rule: str, steps: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Returns how far the weights moved in all, and each stream's largest single update."""
     weights = torch.zeros(len(STREAMS), _ELEMENTS, device=device)
-    kind = getattr(importlib.import_module(form.module), form.optimizer)
-    optimizer = kind([weights.requires_grad_()], 1e-3, (0.9, 0.999), 1e-8, **form.options)
+    kind = getattr(importlib.import_module(form.module), form.optimizer.format(rule))
+    optimizer = kind([weights.requires_grad_()], **RULES[rule], **form.options)
     largest = torch.zeros(len(STREAMS), device=device)
     for gradient in gradients(steps):
         before = weights.detach().clone()
@@ -83,11 +91,15 @@ def follow(form: Format, steps: int, device: torch.device) -> tuple[Tensor, Tens
     return weights.detach().double(), largest
 
 
-def compare(form: Format, exact: tuple[Tensor, Tensor], steps: int, device: torch.device) -> Report:
+def compare(
+    form: Format, rule: str, exact: tuple[Tensor, Tensor], steps: int, device: torch.device
+) -> Report:
     if form.needs_gpu and device.type != "cuda":
         return {"status": "skipped", "reason": "it needs a GPU", "streams": {}}
     try:
-        moved, largest = follow(form, steps, device)
+        if not hasattr(importlib.import_module(form.module), form.optimizer.format(rule)):
+            return {"status": "skipped", "reason": f"it has no {rule} in 8 bits", "streams": {}}
+        moved, largest = follow(form, rule, steps, device)
     except Exception as error:  # A peer that cannot compile must not cost the other results.
         return {"status": "failed", "reason": describe_error(error), "streams": {}}
     exact_moved, exact_largest = exact
@@ -108,7 +120,8 @@ def format_report(report: Report) -> str:
     missing = (result for result in report["results"] if result["reason"])
     return "\n".join(
         [
-            f"Drift from float32 after {report['steps']} steps (and the largest update over its)",
+            f"{report['rule']}'s drift from float32 after {report['steps']} steps "
+            "(and the largest update over its)",
             f"{format_device(report)}, {format_software(report)}",
             "",
             format_table(rows, right_aligned=range(1, len(rows[0]))),
@@ -121,6 +134,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser("fusedopt.bench.drift", __doc__)
     parser.add_report_options()
     parser.add_peers(PEERS, [name for name in PEERS if importlib.util.find_spec(name)])
+    parser.add_argument("--rule", choices=RULES, default="Adam", help="default: %(default)s")
     parser.add_argument("--steps", type=count, default=2000, help="default: %(default)s")
     options = parser.parse_args(arguments)
     options.peers = parser.chosen_peers(options.peers)
@@ -130,11 +144,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(options: argparse.Namespace) -> Iterator[Report]:
     formats = {"fusedopt": FUSEDOPT, **{name: PEERS[name] for name in options.peers}}
     device = open_device(options.device).torch
-    report = {**describe_machine(device, formats), "steps": options.steps, "results": []}
-    exact = follow(FLOAT32, options.steps, device)
+    rule, steps = options.rule, options.steps
+    report = {**describe_machine(device, formats), "rule": rule, "steps": steps, "results": []}
+    exact = follow(FLOAT32, rule, steps, device)
     for name, form in formats.items():
-        print(f"Taking {options.steps} steps with {name}", file=sys.stderr)
-        report["results"].append({"optimizer": name, **compare(form, exact, options.steps, device)})
+        print(f"Taking {steps} steps with {name}", file=sys.stderr)
+        report["results"].append({"optimizer": name, **compare(form, rule, exact, steps, device)})
         yield report
 
 

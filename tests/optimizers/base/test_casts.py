@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusedopt
-from reference import OPTIMIZERS
+from reference import OPTIMIZERS, RULES
 from runs import clones, make_params, ones, pushed, snapshot, step_together
 
 HALVES = torch.bfloat16, torch.float16
@@ -36,7 +36,7 @@ def cast(optimizer, dtype, how):
 def test_moments_are_widened_and_never_narrowed(device, kind, how, before, after, moments):
     optimizer = pushed(cast(pushed(kind(ones(before, device=device))), after, how))
     (entry,) = optimizer.state.values()
-    assert {entry[key].dtype for key in kind._rule.keys} == {moments}
+    assert {entry[key].dtype for key in RULES[kind][1]} == {moments}
     assert entry["step"] == 2
 
 

@@ -19,6 +19,8 @@ from runs import (
     through_a_file,
 )
 
+CODES = "exp_avg_codes", "exp_avg_sq_codes"
+
 
 @pytest.mark.parametrize("source", [torch.optim.AdamW, fusedopt.AdamW])
 def test_a_float_checkpoint_is_narrowed(device, source):
@@ -26,7 +28,7 @@ def test_a_float_checkpoint_is_narrowed(device, source):
     target = fusedopt.AdamW(clones(params_of(source)), state_dtype="int8")
     target.load_state_dict(through_a_file(source.state_dict()))
     for p, saved in zip(params_of(target), source.state.values()):
-        assert target.state[p].keys() == {*codes.CODES, codes.HEADERS, codes.LENGTH, "step"}
+        assert target.state[p].keys() == {*CODES, codes.HEADERS, codes.LENGTH, "step"}
         assert_within_a_code(target.state[p], saved["exp_avg"], saved["exp_avg_sq"])
     step_together(source, target, steps=1)
     torch.testing.assert_close(params_of(target), params_of(source), rtol=0, atol=3e-5)
@@ -80,7 +82,9 @@ def test_codes_keep_their_scales_through_any_change_of_layout(device):
     live.step()
     checkpoint = through_a_file(live.state_dict())
     entry = checkpoint["state"][0]
-    entry.update({key: entry[key].contiguous() for key in codes.KEYS[:3]})  # As safetensors does.
+    entry.update(
+        {key: entry[key].contiguous() for key in (*CODES, codes.HEADERS)}
+    )  # As safetensors does.
     resumed = fusedopt.AdamW([p.clone()])
     resumed.load_state_dict(checkpoint)
     assert snapshot(resumed) == snapshot(live)
@@ -93,7 +97,7 @@ def test_codes_keep_their_scales_through_any_change_of_layout(device):
 def cut(length):
     def damage(p, entry):
         p.data = torch.cat([p.data, p.data])[:length]
-        entry.update({key: torch.cat([entry[key]] * 2)[:length] for key in codes.CODES})
+        entry.update({key: torch.cat([entry[key]] * 2)[:length] for key in CODES})
 
     return damage
 

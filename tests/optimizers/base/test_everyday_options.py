@@ -59,7 +59,8 @@ SPELLINGS = {
 @pytest.mark.parametrize("entry", ["constructor", "group", "added group", "assigned", "loaded"])
 def test_any_spelling_steps_and_saves_like_plain_values(kind, spelling, entry):
     options = {"lr": 0.125, "weight_decay": 0.25}
-    options.update({"eps": 0.5} if kind is fusedopt.Adagrad else {"betas": (0.5, 0.75)})
+    own = {"betas": (0.5, 0.75), "eps": 0.5, "momentum": 0.5}
+    options.update({key: own[key] for key in own if key in kind._own_options})
     spelt = {key: SPELLINGS[spelling](value) for key, value in options.items()}
     first = make_params([5], "cpu")
     second = clones(first)

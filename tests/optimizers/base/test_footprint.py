@@ -8,7 +8,7 @@ import torch
 
 import fusedopt
 from fusedopt._base.state.formats import codes
-from reference import OPTIMIZERS
+from reference import OPTIMIZERS, RULES
 from runs import clones, make_params, ones, pushed, snapshot, step_together, through_a_file
 
 LEAN = {"master_weights": True, "master_bits": 24, "state_dtype": "int8"}
@@ -85,14 +85,14 @@ def test_a_moment_that_is_assigned_beside_codes_replaces_its_own(
 ):
     (p,) = params = ones(device=device)
     optimizer = pushed(fusedopt.Adam(params, state_dtype="int8", state_device=state_device))
-    before, (_, v) = p.clone(), codes.moments_of(optimizer.state[p])
+    before, (_, v) = p.clone(), codes.floats_of(optimizer.state[p]).values()
     optimizer.state[p].update(exp_avg=torch.zeros_like(p))
     if through_a_checkpoint:
         optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
     entry = pushed(optimizer, 0.0).state[p]
     assert torch.equal(p, before)
     assert "exp_avg" not in entry
-    torch.testing.assert_close(codes.moments_of(entry)[1], v, rtol=0.02, atol=0)
+    torch.testing.assert_close(codes.floats_of(entry)["exp_avg_sq"], v, rtol=0.02, atol=0)
 
 
 def test_looking_for_one_in_place_names_the_way():
@@ -102,7 +102,7 @@ def test_looking_for_one_in_place_names_the_way():
     loaded.load_state_dict(pushed(optimizer).state_dict())
     for each in optimizer, loaded, copy.deepcopy(optimizer):
         (entry,) = each.state.values()
-        with pytest.raises(KeyError, match=r"int8.*Assign a float tensor.*delete state"):
+        with pytest.raises(KeyError, match=r"int8.*get_state.*set_state"):
             entry["exp_avg"].zero_()
 
 
@@ -113,7 +113,7 @@ def test_it_saves_after_other_parameters_were_swapped_in(kind):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("warnings.warn", pytest.fail)
         (entry,) = pushed(optimizer).state_dict()["state"].values()
-    assert entry[kind._rule.keys[0]].shape == (7,)
+    assert entry[RULES[kind][1][0]].shape == (7,)
     assert len(optimizer.state) == 1
 
     optimizer.param_groups[0]["params"] = ones()

@@ -8,14 +8,14 @@ import pytest
 
 import fusedopt
 from fusedopt._base import OPTIONS
-from reference import OPTIMIZERS
+from fusedopt.transformers._names import classes
 from runs import ones, pushed
 
 SHARED = {name: option.default for name, option in OPTIONS.items() if option.is_shared}
 MANUAL = (Path(__file__).parents[3] / "docs" / "api.md").read_text()
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("kind", classes())
 def test_each_class_takes_every_shared_option_and_none_that_the_table_lacks(kind):
     defaults = {name: each.default for name, each in inspect.signature(kind).parameters.items()}
     expected = {**SHARED, "max_grad_norm": 1.0} if kind is fusedopt.LAMB else SHARED

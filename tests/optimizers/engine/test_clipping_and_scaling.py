@@ -61,7 +61,7 @@ def test_grad_scaler(device, optimizer, amp_scaling, unscale_first, max_grad_nor
     scaled = make_params(SHAPES, device)
     plain = clones(scaled)
     options = {"lr": 0.1, "max_grad_norm": max_grad_norm}
-    options.update({} if optimizer is fusedopt.Lion else {"eps": 1e-2})
+    options.update({"eps": 1e-2} if "eps" in optimizer._own_options else {})
     ours, control = (
         optimizer(scaled, amp_scaling=amp_scaling, **options),
         optimizer(plain, **options),

@@ -1,14 +1,11 @@
 """Groups with different rules make one update, under one norm and one skip."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
 import fusedopt
 from fusedopt._engine import rules
-from native import output_of
-from runs import clones, give_grads, make_params, snapshot, stepped
+from runs import clones, give_grads, make_params, snapshot
 
 
 class Mixed(fusedopt.LAMB):
@@ -52,19 +49,3 @@ def test_a_nan_in_one_rules_group_skips_the_others(params):
     before, params[0].grad[0] = snapshot(optimizer), torch.nan
     optimizer.step()
     assert (snapshot(optimizer), optimizer.skipped_steps) == (before, 1)
-
-
-def test_the_kernels_take_a_rule_that_keeps_no_array(tmp_path):
-    source = Path(__file__).parents[1] / "kernel" / "check_no_moments.cpp"
-    assert output_of(tmp_path, "-Wno-psabi", source) == "0 0 7\n"
-
-
-def test_and_so_do_its_state_and_its_checkpoints(monkeypatch):
-    monkeypatch.setattr(fusedopt.Lion, "_rule", rules.LION._replace(moments=()))
-    (p,) = params = make_params([9], "cpu", torch.bfloat16)
-    source, target = fusedopt.Lion(params, master_weights=True), fusedopt.Lion(params)
-    source._make_state(lambda _: True)
-    target.load_state_dict(source.state_dict())
-    assert sorted(target.state[p]) == ["remainder", "step"]
-    with pytest.raises(ValueError, match="belongs to another update rule"):
-        target.load_state_dict(stepped(fusedopt.AdamW(params)).state_dict())

@@ -54,7 +54,7 @@ def test_a_step_is_that_of_float32_moments_from_the_same_values(
         for p, twin in zip(ours, twins):
             entry = floats.state[twin]
             assert_within_a_code(coded.state[p], entry["exp_avg"], entry["exp_avg_sq"])
-            entry["exp_avg"], entry["exp_avg_sq"] = codes.moments_of(coded.state[p])
+            entry["exp_avg"], entry["exp_avg_sq"] = codes.floats_of(coded.state[p]).values()
             entry.update(
                 {key: coded.state[p][key].clone() for key in entry.keys() & coded.state[p]}
             )
@@ -151,11 +151,11 @@ def test_the_second_moment_decays_as_in_float32(device):
     optimizer = fusedopt.Adam([p], state_dtype="int8")
     p.grad = spread(p, 4)
     optimizer.step()
-    before = codes.moments_of(optimizer.state[p])[1]
+    before = codes.floats_of(optimizer.state[p])["exp_avg_sq"]
     p.grad.zero_()
     for _ in range(500):
         optimizer.step()
-    decay = codes.moments_of(optimizer.state[p])[1] / before / 0.999**500
+    decay = codes.floats_of(optimizer.state[p])["exp_avg_sq"] / before / 0.999**500
     assert decay.mean().item() == pytest.approx(1, abs=0.05)
     assert 0.7 < decay.min() < decay.max() < 1.4
 
@@ -207,9 +207,7 @@ def test_stochastic_rounding_keeps_what_24_bits_would_lose(device):
 @pytest.mark.parametrize(
     ("optimizer", "dtype", "options", "message"),
     [
-        (fusedopt.Lion, torch.float32, {}, "8-bit moments serve Adam"),
-        (fusedopt.Adagrad, torch.float32, {}, "8-bit moments serve Adam"),
-        (fusedopt.Adam, torch.float32, {"amsgrad": True}, "without amsgrad"),
+        (fusedopt.Adam, torch.float32, {"amsgrad": True}, "amsgrad has no 8-bit moments"),
         (fusedopt.Adam, torch.float64, {}, "parameter of torch.float64"),
         (fusedopt.Adam, torch.complex64, {}, "parameter of torch.complex64"),
         (fusedopt.Adam, torch.bfloat16, {"master_bits": 24}, "set master_weights=True"),

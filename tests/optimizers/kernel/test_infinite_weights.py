@@ -37,6 +37,6 @@ def test_a_weight_that_is_set_to_infinity_stays_there(device, kind, dtype, optio
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_an_infinite_weight_stays_so_and_the_others_learn(device, optimizer):
     mask = torch.tensor([1.0, -torch.inf], device=device, requires_grad=True)
-    mask.grad = torch.tensor([0.5, 0.0], device=device)
+    mask.grad = torch.tensor([1.0, 0.0], device=device)
     optimizer([mask], lr=0.5).step()
     assert mask.tolist() == [pytest.approx(0.5, abs=0.01), -torch.inf]

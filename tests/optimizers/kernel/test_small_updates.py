@@ -20,7 +20,6 @@ CASES = [
     pytest.param(kind, dtype, options, id=f"{kind.__name__}, {name}")
     for kind in OPTIMIZERS[1:]
     for name, (dtype, options) in NARROW.items()
-    if "state_dtype" not in options or kind._rule.code_keys
 ]
 
 

@@ -24,7 +24,7 @@ RECIPES = [
     (fusedopt.Lion, torch.bfloat16, {"stochastic_rounding": True}),
     *(
         (kind, dtype, options)
-        for kind in (fusedopt.AdamW, fusedopt.LAMB)
+        for kind in OPTIMIZERS[1:]
         for dtype, options in [
             (torch.float16, {"master_weights": True}),
             (torch.bfloat16, LEAN),

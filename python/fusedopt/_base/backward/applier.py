@@ -6,8 +6,8 @@ A round is all that lies between two calls of step(). It has at most one backwar
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -26,6 +26,11 @@ BUCKET_BYTES = 192 << 20
 _SHARE_BESIDE_A_DOCK = 3
 
 _PARTLY_APPLIED = "Parameters that this backward pass reached earlier have been updated."
+
+
+class Applied(NamedTuple):
+    outcomes: list[Outcome]
+    params: Container[int]  # By id.
 
 
 class _Round:
@@ -60,16 +65,16 @@ class Applier:
     def drop_round(self) -> None:
         self._round = None
 
-    def end_round(self) -> list[Outcome]:
-        """For step(). Returns the outcomes of the updates so far."""
+    def end_round(self) -> Applied:
+        """For step()."""
         ended, self._round = self._round, None
         if ended is None:
-            return []
+            return Applied([], ())
         if ended.updating.has_ended and any(p.grad is not None for p in ended.taken.values()):
             raise RuntimeError(obstacles.GRADIENT_AGAIN)
         if self._options(*self._updater.read_options(self._owner)) != ended.options:
             self._updater.warn_once(obstacles.LATE_OPTION)
-        return ended.outcomes
+        return Applied(ended.outcomes, ended.taken)
 
     def admits(self, param: Tensor, current: Pass) -> bool:
         try:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable
 
-from ..._engine import Group, Outcome, Scalar
+from ..._engine import Group, Scalar
 from ..step import Owner, Updater
 from . import obstacles, passes
-from .applier import Applier
+from .applier import Applied, Applier
 from .claims import Claim
 from .collector import Collector
 from .parking import Parker
@@ -64,16 +64,16 @@ class Follower:
         self.settle()
         self._applier.drop_round()
 
-    def before_step(self, found_inf: Scalar | None) -> list[Outcome]:
-        """Returns the outcomes of the updates that this step has had inside backward."""
+    def before_step(self, found_inf: Scalar | None) -> Applied:
+        """Returns the updates that this step has had inside backward."""
         if self._applier.is_wanted and passes.is_running():
             raise RuntimeError(obstacles.STEP_IN_A_HOOK)
         self.settle()
-        outcomes = self._applier.end_round()
+        applied = self._applier.end_round()
         if self._applier.is_wanted and found_inf is not None:
             raise RuntimeError(f"{obstacles.SCALER}. A pass that has run stays applied.")
         self.follow_groups()
         for note in self._notes:
             self._updater.warn_once(note)
         self._parker.is_held_back()  # FSDP1 calls no hook, so only here can that be told.
-        return outcomes
+        return applied

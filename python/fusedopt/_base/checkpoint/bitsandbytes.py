@@ -17,14 +17,17 @@ def is_theirs(entry: Entry) -> bool:
 
 
 def translated_group(saved: Group, rule: Rule) -> Group:
-    """Its Adam decouples the decay, as its AdamW does."""
+    """Its SGD keeps the momentum among its betas, and its Adam decouples the decay."""
+    if rule is rules.SGD and "betas" in saved:
+        return {**saved, "momentum": saved["betas"][0]}
     return {**saved, "decoupled_weight_decay": True} if rule.keys == rules.ADAM.keys else saved
 
 
 def translated(entry: Entry, rule: Rule, saved: Group) -> Entry:
     entry = {**entry, **entry.get(_WRAPPER, {})}
     numbers = [number for number in (1, 2) if f"state{number}" in entry]
-    if len(numbers) != len(rule.keys):
+    keys = rule.keys or [rule.moments[0].key]  # Their SGD always has momentum.
+    if len(numbers) != len(keys):
         raise StateError(f"its state has the {len(numbers)} moments of another update rule")
     if len(numbers) == 1 and (theirs := _rule_with_one_moment(saved)) not in (rule.name, None):
         raise StateError(f"its state belongs to another update rule, bitsandbytes' {theirs}")
@@ -32,7 +35,7 @@ def translated(entry: Entry, rule: Rule, saved: Group) -> Entry:
     if len(numbers) == 2 and entry["state2"].dtype == torch.uint8 and "betas" in saved:
         beta1, beta2 = map(float, saved["betas"])
         moments[1] = _consistent(moments[0], moments[1], beta1, beta2)
-    return {"step": entry.get("step"), **dict(zip(rule.keys, moments))}
+    return {"step": entry.get("step"), **dict(zip(keys, moments))}
 
 
 def _rule_with_one_moment(saved: Group) -> str | None:

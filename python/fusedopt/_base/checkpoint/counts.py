@@ -19,7 +19,7 @@ def with_own_counts(
     advances only the last one's.
     """
     ints = [entry["step"] for entry in originals if isinstance(entry.get("step"), int)]
-    shared, unknown = saved.get("step"), None if settings.rule.needs_count else 0
+    shared, unknown = saved.get("step"), settings.rule.count_if_unknown
     entries = [dict(entry) for entry in originals]
     for entry in entries:
         count = entry.get("step", 0)

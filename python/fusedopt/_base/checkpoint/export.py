@@ -10,24 +10,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._engine import Entry, Group, State
+from ..._engine import Entry, Group, Settings, State, rules
 from ..options import dtype_name, make_plain
-from ..state import LAST_FLOAT32_COUNT
+from ..state import AVERAGE, LAST_FLOAT32_COUNT, master_value
 from ..state.formats import codes
 from ..state.formats.weights import BYTE_REMAINDER
 from .forms import saved_form
 from .groups import FORMAT_KEY
 
 _KEYS_OF_FORMAT_2 = {*codes.KEYS, BYTE_REMAINDER.key}
+_KEYS_OF_FORMAT_3 = {*codes.CODES, AVERAGE} - {*rules.ADAM.code_keys}
 
 
-def export(checkpoint: dict[str, Any], groups: Sequence[Group], for_any_sharding: bool) -> None:
+def export(
+    checkpoint: dict[str, Any],
+    groups: Sequence[Group],
+    settings_of: Callable[[Group], Settings],
+    for_any_sharding: bool,
+) -> None:
     state = checkpoint["state"]
     for group, saved in zip(groups, checkpoint["param_groups"]):
         entries = []
         for param, key in zip(group["params"], saved["params"]):
             if isinstance(state.get(key), dict):
-                state[key] = saved_form(param, state[key], for_any_sharding)
+                entry = state[key]
+                if for_any_sharding and _averages(group) and AVERAGE not in entry:
+                    # Only the keys that are here get loaded, and Adagrad has state before a step.
+                    first = master_value(param, entry, settings_of(group).scheme)
+                    entry = {**entry, AVERAGE: first}
+                state[key] = saved_form(param, entry, for_any_sharding)
                 entries.append(state[key])
         _export_options(saved)
         saved[FORMAT_KEY] = _format_of(group, entries)
@@ -58,12 +69,20 @@ def _export_options(group: Group) -> None:
         group["master_weights"] = bool(group["master_weights"])
 
 
+def _averages(group: Group) -> bool:
+    return group.get("ema_decay") is not None
+
+
 def _format_of(group: Group, entries: list[Entry]) -> int:
     """The oldest whose readers can go on from it."""
     rounds_fp16 = group.get("stochastic_rounding") and not group.get("master_weights")
     if rounds_fp16 and any(param.dtype == torch.float16 for param in group["params"]):
         return 3
     if any(codes.HEADERS in entry and codes.LENGTH not in entry for entry in entries):
+        return 3
+    is_coded = dtype_name(group.get("state_dtype")) == "int8"
+    keys = rules.marked_by(group).code_keys if is_coded else ()
+    if _averages(group) or any(not _KEYS_OF_FORMAT_3.isdisjoint(each) for each in (keys, *entries)):
         return 3
     is_new = group.get("state_dtype") or group.get("master_bits") == 24
     return 2 if is_new or any(not _KEYS_OF_FORMAT_2.isdisjoint(e) for e in entries) else 1

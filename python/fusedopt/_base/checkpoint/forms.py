@@ -20,7 +20,7 @@ class _SpreadEntry(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         entry = dict(self)
-        shard = inner(entry[codes.CODES[0]])
+        shard = inner(codes.first_codes(entry))
         if blocks := codes.as_blocks(entry, shard):
             entry[codes.HEADERS] = blocks[-1]
             entry[codes.LENGTH] = codes.as_length(shard.numel())
@@ -60,14 +60,14 @@ def saved_form(param: Tensor, entry: Entry, for_any_sharding: bool) -> Entry:
 def _spread(entry: Entry) -> Entry:
     """One that can be gathered, broadcast, reordered and resharded element by element."""
     headers = codes.spread_headers({**entry, codes.HEADERS: entry[codes.HEADERS].cpu()})
-    spread = {**entry, codes.HEADERS: placed_like(entry[codes.CODES[0]], headers)}
+    spread = {**entry, codes.HEADERS: placed_like(codes.first_codes(entry), headers)}
     spread.pop(codes.LENGTH, None)
     return spread
 
 
 def _with_order(entry: Entry) -> Entry:
     """A file may keep the codes row-major, as safetensors does."""
-    shard = inner(entry[codes.CODES[0]])
+    shard = inner(codes.first_codes(entry))
     return entry if shard.is_contiguous() else {**entry, codes.ORDER: codes.order_of(shard)}
 
 
@@ -75,8 +75,8 @@ def _in_float32(entry: Entry, is_coded: bool) -> Entry:
     """FSDP1 takes each array for a piece of a flat one, and all of them for the same dtype."""
     if is_coded:
         entry = {key: _on_host(key, value) for key, value in entry.items()}
-        moments = dict(zip(codes.FLOATS, codes.moments_of(entry)))
-        entry = {key: v for key, v in {**moments, **entry}.items() if key not in codes.KEYS}
+        entry = {**codes.floats_of(entry), **entry}
+        entry = {key: value for key, value in entry.items() if key not in codes.KEYS}
     arrays = {key: v for key, v in entry.items() if isinstance(v, Tensor) and v.dim()}
     if len({array.dtype for array in arrays.values()}) < 2:
         return entry

@@ -12,7 +12,15 @@ from torch import Tensor
 
 from ... import _callers
 from ..._engine import Group, Rule, rules
-from ..options import OPTIONS, Carried, check_together, check_values, dtype_name, plain
+from ..options import (
+    OPTIONS,
+    TENSOR_OPTIONS,
+    Carried,
+    check_together,
+    check_values,
+    dtype_name,
+    plain,
+)
 from . import bitsandbytes
 
 FORMAT_KEY = "fusedopt_format"
@@ -92,7 +100,7 @@ def _taken(optimizer: Loader, group: Group, saved: Group, is_of_another_rule: bo
             return False
         if key == "param_names":
             return key not in group
-        if option is None:
+        if option is None or (key in rules.SGD.marks and key not in optimizer._own_options):
             return key not in optimizer._own_options  # Apex's count is settled with the state.
         if option.carried is Carried.UNLESS_GIVEN:
             # A saved False says only that nobody had asked for it.
@@ -103,7 +111,7 @@ def _taken(optimizer: Loader, group: Group, saved: Group, is_of_another_rule: bo
         return is_read and option.carried is Carried.ALWAYS
 
     taken = {key: deepcopy(plain(saved[key])) for key in filter(is_taken, saved)}
-    for key in taken.keys() & group.keys() & {"lr", "betas"}:
+    for key in taken.keys() & group.keys() & TENSOR_OPTIONS:
         taken[key] = _in_form_of(group[key], taken[key])
     if "state_dtype" in taken:
         taken["state_dtype"] = getattr(torch, str(dtype_name(taken["state_dtype"])))

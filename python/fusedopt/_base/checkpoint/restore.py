@@ -86,13 +86,15 @@ class Restored:
     def _checked(self, member: Member, entry: Entry, rule: Rule, saved: Group) -> Entry:
         if bitsandbytes.is_theirs(entry):
             entry = bitsandbytes.translated(entry, rule, saved)
+        if rule is rules.SGD:
+            entry = _with_dense_buffer(entry)
         if FORMAT_KEY in saved and _is_users_alone(entry):
             return entry
         _check_rule(rule, entry, is_foreign=FORMAT_KEY not in saved)
         written = self._templates.written_keys(member.param, entry)
         if self._has_only_our_keys or ("step" in written and not MOMENTS.isdisjoint(written)):
             check_nothing_was_passed_over(member.param, entry, saved, member.scheme)
-        return self._templates.as_filled(member.param, entry, saved, member.scheme, self._warn)
+        return self._templates.as_filled(member, entry, saved, rule, self._warn)
 
     def _restored(self, member: Member, entry: Entry) -> Entry:
         param, live = member.param, self._live.get(member.param, {})
@@ -125,6 +127,14 @@ class Restored:
         return result
 
 
+def _with_dense_buffer(entry: Entry) -> Entry:
+    """torch's SGD keeps None where it has no momentum, and a sparse buffer for sparse gradients."""
+    entry = dict(entry)
+    if (buffer := entry.pop(key := rules.SGD.moments[0].key, None)) is not None:
+        entry[key] = buffer.to_dense() if getattr(buffer, "is_sparse", False) else buffer
+    return entry
+
+
 def _is_users_alone(entry: Entry) -> bool:
     """Whether it has only a user's own keys, for a parameter that has had no update yet."""
     return entry.keys().isdisjoint({"step", *MOMENTS})
@@ -134,9 +144,12 @@ def _check_rule(rule: Rule, entry: Entry, is_foreign: bool) -> None:
     if rule.keys and entry.keys().isdisjoint(rule.keys + rule.code_keys):
         raise StateError(f"its state has {', '.join(map(str, entry))} but no {rule.keys[0]}")
     # What tells its state from that of a rule with the same moments and more, as Adam to Lion.
-    own = {moment.key for moment in rule.moments}
+    own = {*(moment.key for moment in rule.moments), *rule.code_keys}
     richer = (other for other in rules.ALL if set(rule.keys) < set(other.keys))
-    for key in (*(key for other in richer for key in other.keys), *_KEYS_OF_OTHER_RULES):
+    others = [key for other in richer for key in other.keys + other.code_keys]
+    if is_foreign and not rule.keys:  # It has no moment to miss, so any array is a sign.
+        others += [key for key in entry if key != "step" and isinstance(entry[key], Tensor)]
+    for key in (*others, *_KEYS_OF_OTHER_RULES):
         if key in entry and key not in own:
             raise StateError(f"its state has {key}, which belongs to another update rule")
     for key in (moment.key for moment in rule.moments if moment.is_of_squares and is_foreign):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..._engine import rules
 from ..state.formats import codes
+from ..state.formats.codings import CODINGS
 
-MOMENTS = {*codes.CODES, *(key for rule in rules.ALL for key in rule.keys)}
+MOMENTS = {*codes.CODES, *(key for coding in CODINGS for key in coding.floats)}
 
 
 def check_structure(checkpoint: dict[str, Any]) -> None:

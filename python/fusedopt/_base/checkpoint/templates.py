@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ..._distributed import inner
-from ..._engine import Entry, Group, Scheme
-from ..state import StateError
+from ..._engine import Entry, Group, Rule, Scheme, rules
+from ..state import AVERAGE, Member, StateError
 from ..state.arrays import real_of
 from ..state.formats import codes, weights
 from .groups import FORMAT_KEY
@@ -92,19 +92,20 @@ class Templates:
             raise ValueError(f"no values were loaded for any moment. {WAY_OUT}")
 
     def as_filled(
-        self, param: Tensor, entry: Entry, saved: Group, scheme: Scheme, warn: Callable[[str], None]
+        self, member: Member, entry: Entry, saved: Group, rule: Rule, warn: Callable[[str], None]
     ) -> Entry:
         """Without the arrays that may be missing and got no values. Raises for any others."""
+        _, param, scheme, _ = member
         if not (self.is_distributed and (written := self.written_keys(param, entry))):
             return entry
-        keys = [key for key in entry if key in MOMENTS or key in scheme.keys]
-        unfilled = [
-            key
-            for key in keys
-            if key not in (*written, *scheme.block_keys) and inner(entry[key]).numel()
-        ]
+        keys = [k for k in entry if (k in MOMENTS and scheme.moment_keys) or k in scheme.keys]
+        needless = {*written, *scheme.block_keys}
+        if rule is rules.SGD:
+            needless.add("step")  # torch's keeps none.
+        unfilled = [key for key in keys if key not in needless and inner(entry[key]).numel()]
+        may_be_missing = {*scheme.optional_keys} - MOMENTS | {*scheme.weight_keys, AVERAGE}
         for key in unfilled:
-            if key not in (*scheme.weight_keys, *scheme.optional_keys):
+            if key not in may_be_missing:
                 name = key if key == scheme.count_key else f"moment {key}"
                 raise StateError(f"no values were loaded for its {name}. {WAY_OUT}")
             if key in scheme.weight_keys and saved.get("master_weights"):
@@ -126,7 +127,7 @@ def check_nothing_was_passed_over(
     if has_masters and entry.keys().isdisjoint(weights.KEYS):
         raise StateError(f"its master weights were not loaded. {WAY_OUT}")
     for key in scheme.optional_keys:
-        if key not in entry:
+        if entry.keys().isdisjoint({key, *scheme.float_keys}):
             raise StateError(f"its moment {key} was not loaded. {WAY_OUT}")
     if scheme.moment_dtype and not scheme.block_keys and saved.get("state_dtype"):
         dtypes = getattr(torch, scheme.moment_dtype), getattr(torch, saved["state_dtype"])

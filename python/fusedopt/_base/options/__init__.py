@@ -3,11 +3,12 @@
 from .cache import SettingsCache
 from .choices import check_choice, check_together
 from .numbers import Warn
-from .table import OPTIONS, Carried, check_values, checked, options_among
+from .table import OPTIONS, TENSOR_OPTIONS, Carried, check_values, checked, options_among
 from .values import dtype_name, make_plain, plain
 
 __all__ = [
     "OPTIONS",
+    "TENSOR_OPTIONS",
     "Carried",
     "SettingsCache",
     "Warn",

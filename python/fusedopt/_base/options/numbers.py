@@ -31,6 +31,16 @@ def not_negative(name: str, value: Any) -> float:
     return _below(math.inf, name, value)
 
 
+def decay(name: str, value: Any) -> Any:
+    if value is None or _stays_on_gpu(value):
+        return value
+    if isinstance(value, bool):  # True would be a decay of 1, with which nothing moves.
+        raise TypeError(f"{name} must be a number such as 0.999, or None, not {value}")
+    if not 0.0 <= (number := _number(name, value)) <= 1.0:
+        raise ValueError(f"{name} must be from 0 to 1, not {number}")
+    return number
+
+
 def norm_limit(name: str, value: Any) -> float | None:
     limit = 0.0 if value is None else _number(name, value)
     if not limit >= 0.0:

@@ -42,6 +42,7 @@ OPTIONS = {
     "max_grad_norm": Option(None, numbers.norm_limit),
     "maximize": Option(False, values.switch),
     "seed": Option(0, values.seed),
+    "ema_decay": Option(None, numbers.decay, unlisted=(None,)),
     "master_weights": Option(None, values.switch, Carried.UNLESS_GIVEN),
     "master_bits": Option(None, values.master_bits, Carried.UNLESS_GIVEN, unlisted=(None, 32)),
     "state_dtype": Option(None, values.state_dtype, Carried.UNLESS_GIVEN),
@@ -58,6 +59,10 @@ OPTIONS = {
     "eps": _of_some_rules(numbers.not_negative),
     "lr_decay": _of_some_rules(numbers.not_negative),
     "initial_accumulator_value": _of_some_rules(numbers.not_negative),
+    "momentum": _of_some_rules(numbers.not_negative),
+    "dampening": _of_some_rules(numbers.not_negative),
+    "nesterov": _of_some_rules(values.switch),
+    "wd_after_momentum": _of_some_rules(values.switch, False),
     "always_adapt": _of_some_rules(values.switch),
     "amsgrad": _of_some_rules(values.switch, False),
     "bias_correction": _of_some_rules(values.switch),
@@ -65,6 +70,7 @@ OPTIONS = {
     "eps_inside_sqrt": _of_some_rules(values.switch, False),
     "grad_averaging": _of_some_rules(values.switch, True),
 }
+TENSOR_OPTIONS = {"lr", "betas", "ema_decay"}  # The kernels can read these on a GPU.
 _CHECKS = {name: option.check for name, option in OPTIONS.items()}
 
 

@@ -1,6 +1,6 @@
 """A parameter's state: which arrays it has, how they are made, and how they change format."""
 
-from .arrays import StateError, check_can_be_coded, scheme_for
+from .arrays import AVERAGE, StateError, check_can_be_coded, scheme_for
 from .conform import LAST_FLOAT32_COUNT, conformed, count_from
 from .extent import NO_MEMORY, lacks_memory, span_of
 from .formats.codes import CodedEntry
@@ -10,6 +10,7 @@ from .mend import Member, install, members_of, mended
 from .movers import has_host_state, restrain_movers
 
 __all__ = [
+    "AVERAGE",
     "LAST_FLOAT32_COUNT",
     "NO_MEMORY",
     "CodedEntry",

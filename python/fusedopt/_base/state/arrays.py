@@ -13,6 +13,8 @@ from ..._distributed import misfit
 from ..._engine import Group, Rule, Scheme
 from .formats import codes, weights
 
+AVERAGE = "ema"
+
 _COMPLEX_OF = {
     torch.float16: torch.complex32,
     torch.float32: torch.complex64,
@@ -37,27 +39,30 @@ class Array(NamedTuple):
 def scheme_for(rule: Rule, options: Group) -> Scheme:
     """From options that have been checked."""
     moments = [each for each in rule.moments if not each.switch or options.get(each.switch)]
-    keys, dtype = tuple(each.key for each in moments), options.get("state_dtype")
+    keys = tuple(each.key for each in moments)
+    dtype = options.get("state_dtype") if keys else None
     is_coded = dtype == "int8"
     if is_coded and len(rule.code_keys) != len(keys):
         raise ValueError(
-            "8-bit moments serve Adam, AdamW and LAMB, without amsgrad; "
-            'for this optimizer state_dtype="bfloat16" is the smallest'
+            'amsgrad has no 8-bit moments; with it, state_dtype="bfloat16" is the smallest'
         )
+    stored_keys = rule.code_keys if is_coded else keys
     bits = options.get("master_bits") or 32
     masters = weights.MASTERS[bits] if options.get("master_weights") else ()
     return Scheme(
-        moment_keys=rule.code_keys if is_coded else keys,
+        moment_keys=stored_keys,
         block_keys=(codes.HEADERS, codes.LENGTH) if is_coded else (),
         weight_keys=tuple(each.key for each in masters),
+        average_key=None if options.get("ema_decay") is None else AVERAGE,
         float_keys=keys if is_coded else (),
         moment_dtype=dtype,
         widens=dtype is None,
         stochastic_rounding=options.get("stochastic_rounding") is not False,
         seed=options.get("seed", 0),
         on_host=options.get("state_device") == "cpu",
-        optional_keys=tuple(each.key for each in moments if each.switch),
+        optional_keys=tuple(key for key, each in zip(stored_keys, moments) if each.switch),
         first_moment=next((options[each.first] for each in moments if each.first), 0.0),
+        restarts_count=any(options[each.not_at_first] for each in moments if each.not_at_first),
     )
 
 
@@ -69,6 +74,8 @@ def arrays_of(
     if extra := weights.format_for(real_of(param.dtype), scheme):
         first = param if extra.starts_as_param else 0.0
         arrays.append(Array(extra.key, like(param, extra.dtype), None, param.device, first))
+    if scheme.average_key:
+        arrays.append(Array(scheme.average_key, like(param, torch.float32), None, param.device))
     if scheme.on_host and param.is_cuda:
         arrays = [array._replace(device=torch.device("cpu"), is_pinned=True) for array in arrays]
     return arrays
@@ -79,10 +86,8 @@ def _moment_arrays(param: Tensor, scheme: Scheme, dtypes: Sequence[torch.dtype])
     if scheme.block_keys:
         check_can_be_coded(param)
         headers = Array(codes.HEADERS, torch.int64, (codes.block_count(param.numel()),), device)
-        return [
-            *(Array(*each, None, device) for each in zip(scheme.moment_keys, codes.CODE_DTYPES)),
-            headers,
-        ]
+        arrays = codes.coding_of(scheme.moment_keys).arrays
+        return [*(Array(*each, None, device) for each in arrays.items()), headers]
     if scheme.moment_dtype:
         dtypes = [getattr(torch, scheme.moment_dtype)]
     dtype = like(param, reduce(torch.promote_types, map(real_of, dtypes)))

@@ -26,16 +26,25 @@ Reuse = Callable[[str, Tensor], Optional[Tensor]]
 
 @torch.no_grad()
 def conformed(
-    param: Tensor, entry: Entry, scheme: Scheme, reuse: Reuse = lambda _, found: found
+    param: Tensor,
+    entry: Entry,
+    scheme: Scheme,
+    reuse: Reuse = lambda _, found: found,
+    starts_average: bool = False,
 ) -> Entry:
     """A new entry that the kernels accept. It shares what `reuse` offers, if that fits.
 
-    Moments keep their dtype unless the scheme names one, or they would start as a wider one.
+    Moments keep their dtype unless the scheme names one, or they would start as a wider one. An
+    average that is missing stays so unless it `starts_average`, and is then left as zeros.
     """
     dense = inner(param)
     _check_memory(entry)
     result = converted(param, entry, scheme)
     _check_whole(result, scheme)
+    if scheme.moment_keys and scheme.moment_keys[0] not in result:
+        result.update(_beside_new_moments(param, scheme))
+    if scheme.average_key not in result and not starts_average:
+        scheme = scheme._replace(average_key=None)
     arrays = arrays_of(dense, scheme)
     found = {a.key: _shard_of(param, a, result[a.key]) for a in arrays if a.key in result}
     if dtypes := [found[key].dtype for key in scheme.moment_keys if key in found]:
@@ -58,6 +67,15 @@ def conformed(
     if not scheme.block_keys:
         return result
     return codes.CodedEntry(result, **{codes.LENGTH: codes.as_length(dense.numel())})
+
+
+def _beside_new_moments(param: Tensor, scheme: Scheme) -> Entry:
+    """What zeros would not do for."""
+    entry: Entry = {scheme.count_key: 0} if scheme.count_key and scheme.restarts_count else {}
+    if scheme.block_keys and scheme.first_moment:
+        first = torch.full_like(inner(param), scheme.first_moment, dtype=torch.float32)
+        entry.update(dict.fromkeys(scheme.float_keys, placed_like(param, first)))
+    return converted(param, entry, scheme)
 
 
 def count_from(step: Any) -> float:
@@ -90,7 +108,7 @@ def _check_memory(entry: Entry) -> None:
 
 
 def _check_whole(entry: Entry, scheme: Scheme) -> None:
-    """AMSGrad's maximum and master weights may be switched on later. The rest comes together."""
+    """Optional moments and master weights may be switched on later. The rest comes together."""
     keys = *scheme.moment_keys, scheme.count_key
     required = [key for key in keys if key and key not in scheme.optional_keys]
     missing = [key for key in required if key not in entry]

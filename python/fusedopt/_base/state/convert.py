@@ -21,21 +21,22 @@ def converted(param: Tensor, entry: Entry, scheme: Scheme) -> Entry:
     if not result.keys().isdisjoint(codes.KEYS):
         if fault := codes.fault_of(result):
             raise StateError(f"its {fault}")
-        check_like(param, codes.CODES[0], coded := result[codes.CODES[0]])
-        stays_coded = scheme.block_keys and result.keys().isdisjoint(codes.FLOATS)
+        coding = codes.coding_of(result)
+        check_like(param, coding.keys[0], coded := result[coding.keys[0]])
+        stays_coded = coding.keys == scheme.moment_keys and result.keys().isdisjoint(coding.floats)
         if stays_coded and _placements(coded) == _placements(param):
             blocks = codes.as_blocks(result, inner(param))
         if blocks is None:
             # A moment that the user has assigned beside the codes takes the place of its own.
-            result = {**dict(zip(codes.FLOATS, codes.moments_of(result))), **result}
+            result = {**codes.floats_of(result), **result}
         for key in codes.KEYS:
             result.pop(key, None)
     if blocks is None and not result.keys().isdisjoint(scheme.float_keys):
-        m, v = (_take_float_shard(param, result, key) for key in scheme.float_keys)
-        blocks = codes.encoded(m, v.to(m.device), inner(param))
+        moments = [_take_float_shard(param, result, key) for key in scheme.float_keys]
+        blocks = codes.encoded(codes.coding_of(scheme.moment_keys), moments, inner(param))
     if blocks:
-        *each, result[codes.HEADERS] = blocks
-        result.update({key: placed_like(param, shard) for key, shard in zip(codes.CODES, each)})
+        *shards, result[codes.HEADERS] = blocks
+        result.update(zip(scheme.moment_keys, (placed_like(param, each) for each in shards)))
     return result
 
 

@@ -14,7 +14,7 @@ from ..._engine import Entry, Group, Scheme, Settings, State, refused
 from .arrays import StateError
 from .conform import conformed
 from .host_room import check_host_room, is_pinned
-from .masters import carry_low_bits, left_over
+from .masters import carry_low_bits, left_over, master_value
 
 
 class Member(NamedTuple):
@@ -40,18 +40,21 @@ def members_of(
 
 
 def mended(
-    members: Sequence[Member], groups: Sequence[Group], state: State
+    members: Sequence[Member], groups: Sequence[Group], state: State, for_update: bool = False
 ) -> list[tuple[Member, Entry]]:
-    """Changes nothing."""
+    """Changes nothing. An average waits for an update, as weights may be loaded until then."""
     on_host = (m for m in members if m.scheme.on_host and inner(m.param).is_cuda)
     check_host_room((m.param, m.scheme) for m in on_host if not is_pinned(state.get(m.param, {})))
     result = []
     for member in members:
         number, param, scheme, _ = member
+        old = state.get(param, {})
         try:
-            entry = conformed(param, state.get(param, {}), scheme)
+            entry = conformed(param, old, scheme, starts_average=for_update)
         except StateError as error:
             raise refused(groups, number, error) from None
+        if for_update and scheme.average_key and scheme.average_key not in old:
+            inner(entry[scheme.average_key]).copy_(inner(master_value(param, entry, scheme)))
         while earlier := left_over(param, entry, scheme):
             del entry[earlier.key]
         result.append((member, entry))

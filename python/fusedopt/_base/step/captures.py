@@ -11,6 +11,7 @@ from torch.optim.optimizer import Optimizer
 
 from ..._distributed import inner
 from ..._engine import Group, Outcome, Settings, State, hold_for_graph
+from ..options import TENSOR_OPTIONS
 
 STALE_GRAPH = (
     "a CUDA graph captured state or options that this optimizer has now replaced. Its replays "
@@ -25,9 +26,9 @@ def check_capturable(groups: Sequence[Group]) -> None:
                 "step() was called during a CUDA graph capture, but the optimizer was not made "
                 "with capturable=True"
             )
-        if any(tensor.is_cpu for tensor in _tensors_in([group["lr"], group.get("betas")])):
+        if any(tensor.is_cpu for tensor in _tensors_in([group.get(k) for k in TENSOR_OPTIONS])):
             raise RuntimeError(
-                "a CUDA graph cannot follow a tensor lr or beta that is on the CPU; "
+                "a CUDA graph cannot follow a tensor lr, beta or ema_decay that is on the CPU; "
                 "make it on the parameters' device"
             )
         if any(param.is_cpu and param.grad is not None for param in group["params"]):

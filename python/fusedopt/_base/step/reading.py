@@ -28,14 +28,14 @@ from ..._engine import (
     refused,
 )
 from ..state import NO_MEMORY, Member, lacks_memory, members_of, mended
-from .sparse import TouchedRows, is_sparse
+from .sparse import SparseUpdate, is_sparse
 
 
 class Reading:
     """An update that nothing refuses, and the entries that the state has to take before it runs."""
 
     new_state: Sequence[tuple[Member, Entry]] = ()
-    _sparse: Sequence[TouchedRows] = ()
+    _sparse: Sequence[SparseUpdate] = ()
 
     def __init__(
         self,
@@ -74,9 +74,9 @@ class Reading:
         for member, refusal in zip(members, refusals):
             if capturing or not is_sparse(member, groups, self.settings):
                 _prepare(member, refusal, groups, capturing)
-        self.new_state = mended(members, groups, state)
+        self.new_state = mended(members, groups, state, for_update=True)
         self._sparse = [
-            TouchedRows(member, entry)
+            SparseUpdate(member, entry, self.settings[member.group].rule)
             for member, entry in self.new_state
             if is_sparse(member, groups, self.settings)
         ]
@@ -86,13 +86,13 @@ class Reading:
             raise refused(groups, number, cause_of(key, fault))
         self.update.add_idle(self._params, state)
 
-    def _set_aside(self, rows: TouchedRows) -> Columns:
-        """In a group of their own, since they are on the device even if their state is not."""
-        number, param, scheme, group = rows.member
+    def _set_aside(self, rows: SparseUpdate) -> Columns:
+        """In a group of their own, since their scheme may differ."""
+        number, param, _, group = rows.member
         self._params = [*self._params]
         self._params[group] = [None if each is param else each for each in self._params[group]]
         self._rates.append(self._rates[group])
-        self.settings.append(self.settings[group]._replace(scheme=scheme._replace(on_host=False)))
+        self.settings.append(self.settings[group]._replace(scheme=rows.scheme))
         return Columns(len(self.settings) - 1, [number], rows.columns)
 
 

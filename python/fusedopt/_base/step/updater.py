@@ -10,7 +10,7 @@ run       the kernels
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -31,6 +31,7 @@ from ..._engine import (
 from ..options import SettingsCache
 from ..state import host_bytes, install, members_of
 from .captures import STALE_GRAPH, Captures, check_capturable
+from .idle import average_idle
 from .overlap import OverlapCheck
 from .reading import Reading
 
@@ -78,9 +79,13 @@ class Updater:
         grad_scale: Scalar | None = None,
         found_inf: Scalar | None = None,
         then: Iterable[partial[Any]] = (),
+        applied: Container[int] | None = None,
         exclusive: bool = True,
     ) -> Outcome:
-        """`params` has each group's parameters, with None for those that are to be left alone."""
+        """`params` has each group's parameters, with None for those that are to be left alone.
+
+        The last update of a step is given the ids of those that the earlier ones have `applied`.
+        """
         groups, state = owner.param_groups, owner.state
         unwrapped = Unwrapped.if_needed(groups, params, self.skips_by_tensor)
         ranks = _ranks_to_ask(owner, unwrapped, found_inf) if unwrapped else None
@@ -100,6 +105,9 @@ class Updater:
                 ranks.abstain(_is_layerwise(owner))
             raise
         outcome = reading.run(found_inf, ranks, then)
+        if reading.update.averages and applied is not None:
+            norm = None if self.skips_by_tensor else outcome.grad_norm
+            average_idle(groups, reading.settings, state, applied, reading.update.found_inf, norm)
         if capturing:
             self.captures.hold(groups, reading.settings, state, outcome)
         return outcome

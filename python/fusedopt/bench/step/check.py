@@ -15,7 +15,7 @@ from torch.optim.optimizer import Optimizer
 
 from .moments import Reader, read_moments
 from .rules import RULES, Tensors, corrections
-from .steps import LR, Step
+from .steps import EMA_DECAY, LR, Step
 
 _SAMPLES_PER_TENSOR = 512
 _CHUNK = 1 << 22  # Bounds the memory of the norms.
@@ -23,7 +23,7 @@ _TOLERANCE = 1e-3  # Of the change that a step makes, beyond the rounding of the
 # An 8-bit moment may be off by these parts of itself and of the largest.
 _CODE_TOLERANCES = (1 / 8, 1 / 32)
 _DEEPSPEED_RATIO_LIMITS = (0.01, 10.0)
-_CHECKED = ("parameter", "first moment", "second moment")
+_CHECKED = ("parameter", "first moment", "second moment", "average")
 
 
 class WrongResult(Exception):
@@ -82,7 +82,9 @@ def take_checked_step(
     if step.lamb:
         factors = map(reference.trust_factor, model())
         direction *= torch.cat([factor.expand(_SAMPLES_PER_TENSOR) for factor in factors])
-    expected = (before[0].double() - LR * direction, *moments)
+    expected = [before[0].double() - LR * direction, *moments]
+    if step.averages:
+        expected.append(before[-2].double().lerp(expected[0], 1 - EMA_DECAY))
 
     take_step()
 

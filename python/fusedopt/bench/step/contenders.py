@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import Optimizer
 
 from . import moments
-from .steps import HYPERPARAMETERS, STEPS, Step
+from .steps import EMA_DECAY, HYPERPARAMETERS, STEPS, Step
 
 Params = list[Any]  # Tensors, or groups of them.
 
@@ -61,7 +61,25 @@ def _torch(params: Params, step: Step) -> Optimizer:
 
 
 def _torch_fused(params: Params, step: Step) -> Optimizer:
-    return _construct("torch.optim", step.rule, params, step, fused=True)
+    optimizer = _construct("torch.optim", step.rule, params, step, fused=True)
+    if step.averages:
+        _average_after_each_step(optimizer)
+    return optimizer
+
+
+def _average_after_each_step(optimizer: Optimizer) -> None:
+    """With the function that AveragedModel calls, and none of that class's own work."""
+    move = importlib.import_module("torch.optim.swa_utils").get_ema_multi_avg_fn(EMA_DECAY)
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    averages = [param.detach().clone() for param in params]
+
+    def hook(*_: object) -> None:
+        move(averages, params, None)
+        if "ema" not in optimizer.state[params[0]]:  # For the check.
+            for param, average in zip(params, averages):
+                optimizer.state[param]["ema"] = average
+
+    optimizer.register_step_post_hook(hook)
 
 
 def _deepspeed(params: Params, step: Step) -> Optimizer:
@@ -84,7 +102,7 @@ def _apex(params: Params, step: Step) -> Optimizer:
 
 def _bitsandbytes(params: Params, step: Step) -> Optimizer:
     """It has neither master weights nor stochastic rounding, but moves the bytes of the latter."""
-    return _construct("bitsandbytes.optim", "AdamW8bit", params, step)
+    return _construct("bitsandbytes.optim", f"{step.rule}8bit", params, step)
 
 
 def _flashoptim(params: Params, step: Step) -> Optimizer:
@@ -110,7 +128,7 @@ PEERS = {
             "torch-fused",
             "torch",
             _torch_fused,
-            _everywhere("adamw", "adamw-clip", "adamw-bf16"),
+            _everywhere("adamw", "adamw-clip", "adamw-bf16", "sgd", "adamw-ema"),
             clips_itself=False,
         ),
         Contender(
@@ -125,7 +143,7 @@ PEERS = {
             "bitsandbytes",
             "bitsandbytes",
             _bitsandbytes,
-            _everywhere("adamw-int8-stochastic"),
+            _everywhere("adamw-int8-stochastic", "lion-int8", "sgd-int8", "adagrad-int8"),
             read_moments=moments.read_bitsandbytes,
         ),
         Contender(

@@ -18,9 +18,10 @@ _BITSANDBYTES_BLOCK = 256
 
 
 def read_moments(entry: Entry) -> Sequence[Tensor]:
-    if "exp_avg_codes" in entry:
-        return codes.moments_of(entry)
-    return [entry[key] for key in (*_ADAM_KEYS, "sum") if key in entry]
+    """After them comes the average of the weights, if there is one."""
+    if codes.HEADERS in entry:
+        entry = codes.floats_of(entry)
+    return [entry[key] for key in (*_ADAM_KEYS, "sum", "momentum_buffer", "ema") if key in entry]
 
 
 def read_bitsandbytes(entry: Entry) -> Sequence[Tensor]:
@@ -32,7 +33,7 @@ def read_bitsandbytes(entry: Entry) -> Sequence[Tensor]:
         values: Tensor = entry[f"qmap{number}"][stored.long()] * scales[: stored.numel()]
         return values
 
-    return decode(1), decode(2)
+    return [decode(number) for number in (1, 2) if f"state{number}" in entry]
 
 
 def read_flashoptim(entry: Entry) -> Sequence[Tensor]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from .steps import BETAS, EPS, WEIGHT_DECAY
+from .steps import BETAS, EPS, MOMENTUM, WEIGHT_DECAY
 
 Tensors = tuple[Tensor, ...]
 Rule = Callable[[Tensor, Tensor, Sequence[Tensor], float], Tensors]
@@ -40,5 +40,16 @@ def _adagrad(p: Tensor, g: Tensor, moments: Sequence[Tensor], count: float) -> T
     return g / (total.sqrt() + EPS), total
 
 
+def _sgd(p: Tensor, g: Tensor, moments: Sequence[Tensor], count: float) -> Tensors:
+    buffer = MOMENTUM * moments[0] + g + WEIGHT_DECAY * p
+    return buffer, buffer
+
+
 # LAMB's direction is AdamW's, until it is scaled by a ratio of norms.
-RULES: dict[str, Rule] = {"AdamW": _adamw, "LAMB": _adamw, "Lion": _lion, "Adagrad": _adagrad}
+RULES: dict[str, Rule] = {
+    "AdamW": _adamw,
+    "LAMB": _adamw,
+    "Lion": _lion,
+    "Adagrad": _adagrad,
+    "SGD": _sgd,
+}

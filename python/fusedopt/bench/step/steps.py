@@ -10,6 +10,8 @@ import torch
 LR = 1e-3
 BETAS = (0.9, 0.999)
 WEIGHT_DECAY = 0.1
+MOMENTUM = 0.9
+EMA_DECAY = 0.999
 # About the size of a clipped gradient. With a tiny eps Adam ignores the gradient's scale, and the
 # check could hardly tell a clipped step from a plain one.
 EPS = 1e-4
@@ -19,6 +21,7 @@ HYPERPARAMETERS: dict[str, dict[str, Any]] = {
     "LAMB": {"lr": LR, "weight_decay": WEIGHT_DECAY, "betas": BETAS, "eps": EPS},
     "Lion": {"lr": LR, "weight_decay": WEIGHT_DECAY, "betas": BETAS},
     "Adagrad": {"lr": LR, "weight_decay": WEIGHT_DECAY, "eps": EPS},
+    "SGD": {"lr": LR, "weight_decay": WEIGHT_DECAY, "momentum": MOMENTUM},
 }
 
 
@@ -42,6 +45,10 @@ class Step:
         return bool(self.storage.get("master_weights"))
 
     @property
+    def averages(self) -> bool:
+        return "ema_decay" in self.storage
+
+    @property
     def coded(self) -> bool:
         return self.storage.get("state_dtype") == "int8"
 
@@ -58,6 +65,7 @@ _NEAREST: dict[str, Any] = {"stochastic_rounding": False}
 _STOCHASTIC: dict[str, Any] = {"stochastic_rounding": True}
 _M16: dict[str, Any] = {"state_dtype": "bfloat16"}
 _INT8: dict[str, Any] = {"state_dtype": "int8"}
+_OF_ONE = ("Lion", "SGD", "Adagrad")  # The rules that have one moment.
 
 STEPS = {
     step.name: step
@@ -71,6 +79,9 @@ STEPS = {
         Step("lamb-bf16", 22, 8, _BF16, rule="LAMB", max_grad_norm=1.0),
         Step("lion", 20, 12, rule="Lion"),
         Step("adagrad", 20, 12, rule="Adagrad"),
+        Step("sgd", 20, 12, rule="SGD"),
+        Step("adamw-ema", 36, 20, storage={"ema_decay": EMA_DECAY}),
+        *(Step(f"{rule.lower()}-int8", 8.06, 5.06, _BF16, rule, storage=_INT8) for rule in _OF_ONE),
         Step("adamw-int8-stochastic", 10.06, 6.06, _BF16, storage=_INT8 | _STOCHASTIC),
         Step("adamw-int8-master24", 12.06, 7.06, _BF16, storage=_INT8 | _MASTER24),
         Step("adamw-int8-master", 14.06, 8.06, _BF16, storage=_INT8 | _MASTER),
@@ -82,6 +93,19 @@ STEPS = {
             "adamw-int8-master24-nearest", 12.06, 7.06, _BF16, **_INT8, **_MASTER24, **_NEAREST
         ),
         Step("lion-bf16", 10, 6, _BF16, rule="Lion", by_default=False),
+        Step("sgd-bf16", 10, 6, _BF16, rule="SGD", by_default=False),
+        *(
+            Step(
+                f"{rule.lower()}-int8-master24",
+                10.06,
+                6.06,
+                _BF16,
+                rule,
+                storage=_INT8 | _MASTER24,
+                by_default=False,
+            )
+            for rule in _OF_ONE
+        ),
         _layout("adamw-bf16-m32", 22, 12, _BF16, state_dtype="float32"),
         _layout("adamw-fp16", 22, 12, torch.float16),
         _layout("adamw-m16", 20, 12, torch.float32, **_M16),

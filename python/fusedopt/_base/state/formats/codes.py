@@ -1,4 +1,4 @@
-"""8-bit moments, as csrc/kernel/moments/codes.h has them, to and from float32.
+"""The entries of 8-bit moments, to and from float32. codings.py has the arithmetic.
 
 Blocks follow the codes' order in memory, which a checkpoint records where it is not row-major.
 Wherever codes may be split, as in a sharded one, each element carries a copy of its block's header.
@@ -6,26 +6,23 @@ Wherever codes may be split, as in a sharded one, each element carries a copy of
 
 from __future__ import annotations
 
-import math
+from collections.abc import Container, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ...._distributed import inner, placed_like
-from ...._engine import Entry, rules
+from ...._engine import Entry
+from .codings import CODINGS, Coding
 
-FLOATS, CODES = rules.ADAM.keys, rules.ADAM.code_keys
-CODE_DTYPES = (torch.int8, torch.uint8)
+CODES = tuple(key for coding in CODINGS for key in coding.keys)
 HEADERS = "block_scales"
 LENGTH = "coded_length"
 ORDER = "coded_order"
 KEYS = (*CODES, HEADERS, LENGTH, ORDER)
 BLOCK = 128
 
-_FINEST, _COARSEST = 15, 20
-_TOP_CODE, _INFINITE_CODE = 254, 255
-_SMALLEST, _HUGE = 0x00800000, 0x7F600000
 _PIECE = BLOCK << 13  # Bounds the temporaries.
 
 
@@ -33,16 +30,26 @@ class CodedEntry(dict[str, Any]):
     """A parameter's state, which tells whoever looks for a float moment what to do instead."""
 
     def __missing__(self, key: str) -> NoReturn:
-        if key not in FLOATS or HEADERS not in self:
+        if self.keys().isdisjoint(CODES) or key not in coding_of(self).floats:
             raise KeyError(key)
         raise KeyError(
             f'with state_dtype="int8" the state has no {key} to read or to change in place, only '
-            f'its 8-bit codes. Assign a float tensor to state[param]["{key}"] to replace it, or '
-            "delete state[param] to reset everything"
+            "its 8-bit codes. optimizer.get_state(param) gives it in float32, and "
+            f"optimizer.set_state(param, {key}=...) replaces it"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
+
+
+def coding_of(keys: Container[str]) -> Coding:
+    """For an entry that has codes, or for their keys."""
+    return next(each for each in CODINGS if any(key in keys for key in each.keys))
+
+
+def first_codes(entry: Entry) -> Tensor:
+    first: Tensor = entry[coding_of(entry).keys[0]]
+    return first
 
 
 def block_count(elements: int) -> int:
@@ -59,21 +66,23 @@ def order_of(tensor: Tensor) -> Tensor:
 
 def fault_of(entry: Entry) -> str | None:
     """Why an entry's codes cannot be read. Completes "its ..."."""
-    for key, dtype in zip(KEYS, (*CODE_DTYPES, torch.int64)):
+    if entry.keys().isdisjoint(CODES):
+        return "state has what belongs to 8-bit moments, but none of their codes"
+    for key, dtype in {**coding_of(entry).arrays, HEADERS: torch.int64}.items():
         if key not in entry:
             return f"state has 8-bit moments but no {key}, without which they mean nothing"
         if not isinstance(entry[key], Tensor) or entry[key].dtype != dtype:
             return f"{key} is not a tensor of {dtype}"
-    m, v, headers = (inner(entry[key]) for key in KEYS[:3])
+    m, *others, headers = _arrays(entry)
     if is_spread(entry):
-        elements = entry[CODES[0]].numel()
+        elements = first_codes(entry).numel()
         fits = headers.shape == m.shape and entry.get(LENGTH, elements) == elements
     elif LENGTH not in entry:
         return f"state has 8-bit moments but no {LENGTH}, without which they mean nothing"
     else:
         fits = headers.shape == (block_count(m.numel()),) and entry[LENGTH] == m.numel()
         fits = fits and sorted(_coded_order(entry)) == sorted(_order(m))
-    if fits and m.shape == v.shape:
+    if fits and all(each.shape == m.shape for each in others):
         return None
     return (
         "8-bit moments have been cut or grown since they were coded, which parts them from their "
@@ -82,13 +91,13 @@ def fault_of(entry: Entry) -> str | None:
 
 
 def is_spread(entry: Entry) -> bool:
-    headers, codes = entry[HEADERS], entry[CODES[0]]
+    headers, codes = entry[HEADERS], first_codes(entry)
     return bool(headers.shape == codes.shape and type(headers) is type(codes))
 
 
 def spread_headers(entry: Entry) -> Tensor:
     """A header for each element, on this rank."""
-    codes, headers = inner(entry[CODES[0]]), inner(entry[HEADERS])
+    codes, headers = inner(first_codes(entry)), inner(entry[HEADERS])
     if is_spread(entry):
         return headers
     order = _with_other_axes(_coded_order(entry), codes)
@@ -98,73 +107,55 @@ def spread_headers(entry: Entry) -> Tensor:
     )
 
 
-def as_blocks(entry: Entry, like: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+def as_blocks(entry: Entry, like: Tensor) -> list[Tensor] | None:
     """The codes and headers unchanged, if they fall into the blocks of a tensor laid out so."""
-    m, v, headers = (inner(entry[key]) for key in KEYS[:3])
-    if m.shape != like.shape:
+    *codes, headers = _arrays(entry)
+    if codes[0].shape != like.shape:
         return None
     if not is_spread(entry):
-        return (m, v, headers) if _coded_order(entry) == _order(like) else None
+        return [*codes, headers] if _coded_order(entry) == _order(like) else None
     each = _flat(headers, like)
     firsts = each[::BLOCK].clone()
     is_same = torch.equal(firsts.repeat_interleave(BLOCK)[: each.numel()], each)
-    return (m, v, firsts) if is_same else None
+    return [*codes, firsts] if is_same else None
 
 
-def moments_of(entry: Entry) -> tuple[Tensor, Tensor]:
-    """In float32, on the codes' device and placed like them."""
-    codes = [inner(entry[key]) for key in CODES]
-    m, v = (torch.empty_like(codes[0], dtype=torch.float32) for _ in CODES)
-    arrays = [_flat(each, m) for each in (*codes, spread_headers(entry).to(m.device), m, v)]
-    for *coded, m_piece, v_piece in zip(*(array.split(_PIECE) for array in arrays)):
-        m_piece[:], v_piece[:] = _decode(*coded)
-    return placed_like(entry[CODES[0]], m), placed_like(entry[CODES[0]], v)
+def floats_of(entry: Entry) -> dict[str, Tensor]:
+    """The moments in float32, on the codes' device and placed like them."""
+    coding, codes = coding_of(entry), _arrays(entry)[:-1]
+    moments = [torch.empty_like(codes[0], dtype=torch.float32) for _ in codes]
+    sources = _pieces([*codes, spread_headers(entry).to(codes[0].device)], moments[0])
+    for coded, targets in zip(sources, _pieces(moments, moments[0])):
+        for target, values in zip(targets, coding.decode(*coded)):
+            target.copy_(values)
+    return {key: placed_like(first_codes(entry), each) for key, each in zip(coding.floats, moments)}
 
 
-def encoded(m: Tensor, v: Tensor, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes and headers for a tensor laid out so, on the moments' device."""
-    m_codes, v_codes = (torch.empty_like(like, dtype=each, device=m.device) for each in CODE_DTYPES)
+def encoded(coding: Coding, moments: Sequence[Tensor], like: Tensor) -> list[Tensor]:
+    """The codes and headers for a tensor laid out so, on the first moment's device."""
+    device = moments[0].device
+    codes = [torch.empty_like(like, dtype=each, device=device) for each in coding.arrays.values()]
     headers = []
-    arrays = [_flat(each, like) for each in (m, v, m_codes, v_codes)]
-    for m_piece, v_piece, *targets in zip(*(array.split(_PIECE) for array in arrays)):
-        *codes, piece_headers = _encode(_in_blocks(m_piece), _in_blocks(v_piece))
-        for target, source in zip(targets, codes):
+    for floats, targets in zip(_pieces(moments, like), _pieces(codes, like)):
+        *blocks, piece_headers = coding.encode(*(_in_blocks(each.to(device)) for each in floats))
+        for target, source in zip(targets, blocks):
             target.copy_(source.view(-1)[: target.numel()])
-        headers.append(piece_headers)
-    return m_codes, v_codes, torch.cat(headers)
+        headers.append(piece_headers.view(-1))
+    return [*codes, torch.cat(headers)]
 
 
-def _decode(m_codes: Tensor, v_codes: Tensor, headers: Tensor) -> tuple[Tensor, Tensor]:
-    scale, grid = headers.int().view(torch.float32), (headers >> 32).int()
-    v = ((grid & ~31) + (v_codes.int() << (grid & 31))).view(torch.float32)
-    m = m_codes * scale * v.sqrt()
-    return m, v.masked_fill(v_codes == 0, 0).masked_fill(v_codes == _INFINITE_CODE, math.inf)
+def _arrays(entry: Entry) -> list[Tensor]:
+    return [inner(entry[key]) for key in (*coding_of(entry).keys, HEADERS)]
 
 
-def _encode(m: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A row is a block. Unlike the kernels it rounds v to the nearest, as it does so only once."""
-    bits = v.abs().view(torch.int32)
-    is_huge = bits > _HUGE
-    is_special = is_huge | (bits == 0)
-    high = bits.masked_fill(is_special, 0).amax(1, keepdim=True).clamp(min=_SMALLEST)
-    low = torch.where(is_special, high, bits).amin(1, keepdim=True).clamp(min=_SMALLEST)
-    step = torch.div(high - low, _TOP_CODE - 2, rounding_mode="floor")
-    shift = torch.frexp(step.float()).exponent.clamp(_FINEST, _COARSEST)
-    base = (((high - 1) >> shift) + 1 - _TOP_CODE).clamp(min=0) << shift
-    one = torch.ones_like(shift)
-    raised = bits.clamp(max=_HUGE).maximum((base + (one << shift)).clamp(min=_SMALLEST))
-    codes = (raised - base + (one << (shift - 1))) >> shift
-
-    ratio = m / (base + (codes << shift)).view(torch.float32).sqrt()
-    ratio = ratio.masked_fill(is_special | ~ratio.isfinite(), 0)
-    scale = ratio.abs().amax(1, keepdim=True).clamp(min=2.0**-100) / 127
-    headers = scale.view(torch.int32).long() | ((base | shift).long() << 32)
-    codes = codes.masked_fill(is_special, 0).masked_fill(is_huge, _INFINITE_CODE)
-    return (ratio / scale).round(), codes, headers.view(-1)
+def _pieces(tensors: Sequence[Tensor], like: Tensor) -> list[tuple[Tensor, ...]]:
+    return list(zip(*(_flat(each, like).split(_PIECE) for each in tensors)))
 
 
 def _coded_order(entry: Entry) -> list[int]:
-    order: list[int] = entry[ORDER].tolist() if ORDER in entry else _order(inner(entry[CODES[0]]))
+    order: list[int] = (
+        entry[ORDER].tolist() if ORDER in entry else _order(inner(first_codes(entry)))
+    )
     return order
 
 
