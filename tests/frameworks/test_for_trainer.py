@@ -71,12 +71,12 @@ def test_an_option_may_be_given_twice_alike(arguments):
         ("master_weights=flase", {}, "master_weights must be True or False, not 'flase'"),
         ("step_in_backward=flase", {}, "step_in_backward must be True or False"),
         ("state_dtype=int4", {}, "state_dtype must be one of"),
-        ("state_dtype=int8", {"name": "Lion"}, "8-bit moments serve Adam"),
+        ("state_dtype=int8", {"amsgrad": True}, "amsgrad has no 8-bit moments"),
         ("master_bits=24", {}, "set master_weights=True"),
         ("state_type=int8", {}, "AdamW has no option 'state_type'; it has .*state_dtype"),
         ("seed=1", {"seed": 2}, "seed is 2 in for_trainer and 1 in optim_args"),
         (None, {"weight_decay": 0.1}, r"set TrainingArguments\(weight_decay=0.1\)"),
-        (None, {"name": "SGD"}, "one of .*Adagrad.*, not 'SGD'"),
+        (None, {"name": "Adamax"}, "one of .*Adagrad.*, not 'Adamax'"),
     ],
 )
 def test_bad_options_are_refused_at_once(arguments, text, options, message):

@@ -144,13 +144,11 @@ def test_every_other_name_trains(named_trainer, name):
 
 
 def test_the_names_follow_from_the_exported_classes(monkeypatch):
-    assert {"fusedopt_lamb_offload", "fusedopt_lion", "fusedopt_adagrad"} < choices().keys()
-    for name, base in {"Coded": fusedopt.LAMB, "Plain": fusedopt.Lion}.items():
-        monkeypatch.setitem(vars(fusedopt), name, type(name, (base,), {}))
-    monkeypatch.setattr(fusedopt, "__all__", [*fusedopt.__all__, "Coded", "Plain"])
-    assert choices.__wrapped__().keys() - choices().keys() == {
-        *("fusedopt_coded", "fusedopt_coded_8bit", "fusedopt_coded_offload", "fusedopt_plain")
-    }
+    assert {"fusedopt_lamb_offload", "fusedopt_lion_8bit", "fusedopt_sgd"} < choices().keys()
+    monkeypatch.setitem(vars(fusedopt), "New", type("New", (fusedopt.Lion,), {}))
+    monkeypatch.setattr(fusedopt, "__all__", [*fusedopt.__all__, "New"])
+    added = choices.__wrapped__().keys() - choices().keys()
+    assert added == {"fusedopt_new", "fusedopt_new_8bit", "fusedopt_new_offload"}
 
 
 def test_a_name_is_for_trainer_with_its_options(tmp_path):

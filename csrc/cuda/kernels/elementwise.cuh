@@ -28,7 +28,8 @@ FUSEDOPT_INLINE void prefetch_for_later_block(const Operands& row, int64_t first
   fetch(row.param);
   fetch(row.grad);
   if (row.layout.weights != Weights::kPlain) fetch(row.extra);
-  for (int i = 0; i < row.layout.moment_count; ++i) fetch({row.moments[i], DType::kUInt8});
+  fetch({row.moments[0], DType::kUInt8});
+  if constexpr (Operands::kMoments > 1) fetch({row.moments[1], DType::kUInt8});
   if (threadIdx.x == 0) {
     prefetch_to_l2(row.moments[kHeaderArray], first / kBlockElements, sizeof(BlockHeader));
   }

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 # Each gives its whole format, so that the name decides it and not a checkpoint.
 _FULL = {"state_dtype": "float32", "master_weights": True, "master_bits": 32}
 _SMALL = {"state_dtype": "int8", "master_weights": True, "master_bits": 24}
-_ENDINGS_WITH_8_BITS = {
+_ENDINGS = {
+    "": _FULL,
     "_8bit": _SMALL,
     "_offload": {**_SMALL, "state_device": "cpu", "grad_device": "cpu"},
 }
@@ -35,8 +36,7 @@ def classes() -> list[type[FusedOptimizer]]:
 def choices() -> dict[str, Choice]:
     found = {}
     for kind in sorted(classes(), key=lambda each: each.__name__):
-        endings = {"": _FULL, **(_ENDINGS_WITH_8_BITS if kind._rule.code_keys else {})}
-        for ending, options in endings.items():
+        for ending, options in _ENDINGS.items():
             found[f"fusedopt_{kind.__name__.lower()}{ending}"] = Choice(kind, options)
     return found
 
