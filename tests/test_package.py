@@ -12,5 +12,5 @@ def test_the_package_has_the_projects_version():
 
 
 def test_an_unknown_name_is_an_attribute_error():
-    with pytest.raises(AttributeError, match="SGD"):
-        _ = fusedopt.SGD
+    with pytest.raises(AttributeError, match="Adamax"):
+        _ = fusedopt.Adamax

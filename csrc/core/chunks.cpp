@@ -34,7 +34,7 @@ size_t tile_bytes(Row row, int64_t tile_size) {
   for_each_array(row, [&](void*, int64_t per_block, Arrays) {
     total += aligned(bytes_of(tile_size, per_block));
   });
-  return total;
+  return std::max<size_t>(total, 1);  // It is divided by, and plain SGD has no array.
 }
 
 // Puts the row's elements from `first` to `end` at `target`, and returns the room that they take.

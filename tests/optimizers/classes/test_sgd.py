@@ -67,8 +67,10 @@ def test_the_none_that_older_torch_saves_is_no_buffer(momentum):
 
 
 @pytest.mark.parametrize("state_dtype", [None, "int8", "bfloat16"])
-def test_without_momentum_it_keeps_only_a_count(device, state_dtype):
-    optimizer = pushed(fusedopt.SGD(params := ones(device=device), 0.25, state_dtype=state_dtype))
+@pytest.mark.parametrize("state_device", [None, "cpu"])
+def test_without_momentum_it_keeps_only_a_count(device, state_dtype, state_device):
+    options = {"state_dtype": state_dtype, "state_device": state_device}
+    optimizer = pushed(fusedopt.SGD(params := ones(device=device), 0.25, **options))
     assert optimizer.state[params[0]].keys() == {"step"}
     assert params[0].eq(0.75).all()
 
