@@ -90,7 +90,7 @@ def describe(options: argparse.Namespace, baseline: Run) -> None:
         f"{len(baseline.params)} tensors, batches of {options.batch_size} x "
         f"{SIZES[options.model].context} tokens, {'no' if options.no_clip else 'with'} clipping"
         f"{', float32 weights under bf16 autocast' if baseline.autocast else ''}\n"
-        f"'{BASELINE}' is torch.optim.AdamW; the other columns are fusedopt.\n"
+        f"'{BASELINE}' is torch.optim.AdamW. Columns without that word are fusedopt.\n"
     )
 
 

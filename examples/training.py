@@ -49,7 +49,8 @@ class Run:
         options: dict[str, Any] = {"lr": recipe.lr or lr, "betas": (0.9, 0.95)}
         if recipe.clips_itself:
             options["max_grad_norm"] = max_grad_norm
-        self.optimizer = recipe.optimizer([group for group in groups if group["params"]], **options)
+        trained = model if recipe.takes_the_model else [each for each in groups if each["params"]]
+        self.optimizer = recipe.optimizer(trained, **options)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer, lambda step: _warm_up_and_decay(step, steps)
         )

@@ -54,6 +54,7 @@ def imports_in(folder):
         ("_engine", {"_loader"}),
         ("_distributed", {"_callers", "_compat", "_engine"}),
         ("_base", {"_callers", "_compat", "_distributed", "_engine", "_host"}),
+        ("_muon", {"_adam", "_base", "_distributed", "_engine"}),
         ("deepspeed", {"_base", "_compat", "_engine", "_hooks", "_loader", "_text"}),
         ("transformers", {"_base", "_compat", "_hooks"}),
     ],

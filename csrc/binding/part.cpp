@@ -44,7 +44,7 @@ void Part::sum_grad_squares(py::handle grad_scale, py::handle total, py::handle 
 
 void Part::update(py::handle grad_scale, py::handle found_inf, py::handle grad_squares,
                   py::handle grad_norm, py::handle spoilt, py::handle trust_ratios,
-                  py::handle shard_squares, uintptr_t skips, uint64_t step) {
+                  py::handle shard_squares, uintptr_t skips, uint64_t step, bool only_counts) {
   const Control control{scalar(grad_scale),
                         scalar(found_inf),
                         array<double>(grad_squares, DType::kFloat64, 1),
@@ -52,7 +52,8 @@ void Part::update(py::handle grad_scale, py::handle found_inf, py::handle grad_s
                         array<double>(spoilt, DType::kFloat64, index_limit_),
                         array<float>(trust_ratios, DType::kFloat32, index_limit_),
                         reinterpret_cast<Skips*>(skips),
-                        step};
+                        step,
+                        only_counts};
   auto* const squares = array<Squares<double>>(shard_squares, DType::kFloat64, 2 * index_limit_);
   const py::gil_scoped_release release;
   executor().update(control, squares);

@@ -34,7 +34,7 @@ class Part {
   void update(pybind11::handle grad_scale, pybind11::handle found_inf,
               pybind11::handle grad_squares, pybind11::handle grad_norm, pybind11::handle spoilt,
               pybind11::handle trust_ratios, pybind11::handle shard_squares, uintptr_t skips,
-              uint64_t step);
+              uint64_t step, bool only_counts);
   void finish_shards();
 
   void add(const Row& row);

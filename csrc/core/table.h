@@ -39,7 +39,8 @@ struct Control {
   const double* spoilt;        // If given, it skips rows by Row::index, and the norm skips none.
   float* trust_ratios;         // Receives a layer-wise rule's ratios, by Row::index.
   Skips* skips;
-  uint64_t step;  // Numbers the steps from 1. It is 0 in a CUDA graph, which would repeat it.
+  uint64_t step;     // Numbers the steps from 1. It is 0 in a CUDA graph, which would repeat it.
+  bool only_counts;  // No element is visited. Later updates do that, and leave the counts alone.
 };
 
 // One dimension of a strided array. A list runs from the innermost outwards and ends with size 0.
@@ -56,7 +57,7 @@ struct alignas(16) Row {
   void* average;  // Of its weights, in float32, if it has one.
   int64_t length;
   Layout layout;
-  void* count;                     // Of its updates so far. Null takes the group's.
+  void* count;                     // Of its updates so far. The group's count is added to it.
   uint32_t param_dims, grad_dims;  // Offsets into Table::dims; 0 for an array like the state.
   uint32_t index;                  // Among all of the optimizer's parameters.
   uint32_t group : 24;

@@ -49,6 +49,7 @@ class CpuExecutor final : public Executor {
     for (uint32_t r = 0; r < plan_.row_count(); ++r) {
       is_skipped_[r] = rule_.prepare_row(table_, r, control, coefficients_[r]);
     }
+    if (control.only_counts) return;
     if (kernels_[0].update) return write_weights(&BatchKernels::update);
 
     for_each_tile([&](uint32_t r, uint32_t t, const Tile& tile) {

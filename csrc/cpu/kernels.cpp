@@ -62,7 +62,7 @@ class SumOfSquares {
 template <class Rule, class Variant>
 void update(const Tile& tile) {
   for_each_span<Rule, Variant>(
-      tile, [](const auto& row, auto span) FUSEDOPT_LAMBDA { update_pass(row, span); });
+      tile, [](const auto& row, auto span) FUSEDOPT_LAMBDA { elementwise_pass(row, span); });
 }
 
 template <class Rule, class Variant>

@@ -58,6 +58,7 @@ class GpuExecutor final : public Executor {
     shard_squares_ = shard_squares;
     launch_(prepare_kernel<Rule>, blocks_for(plan_.row_count(), kRowThreads), kRowThreads,
             workspace_, plan_.row_count(), control);
+    if (control.only_counts) return;
     for_each_batch([&](auto variant, const Batch& batch) { run<decltype(variant)>(batch); });
   }
 

@@ -69,7 +69,7 @@ FUSEDOPT_INLINE bool prepare_row(const Table& table, uint32_t r, const Control& 
   const SharedNumbers shared = group.shared();
   const auto numbers = group.own<Rule>();
   const double lr = group.lr.read();
-  const double next_count = row.count ? count_of(row) + 1 : shared.count;
+  const double next_count = (row.count ? count_of(row) : 0) + shared.count;
 
   bool skip = control.found_inf.read() != 0;
   double grad_factor = (shared.maximize ? -1 : 1) / control.grad_scale.read();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernel/moments.h"
+#include "kernel/rules/rule.h"
 #include "kernel/weights.h"
 
 namespace fusedopt {
@@ -48,6 +49,32 @@ FUSEDOPT_INLINE void update_pass(const Operands<Rule, Variant>& row, const Span&
     moments[i].assign(at.moments);
   }
   At::Format::store(row, span, moments);
+}
+
+// Advances the moments, and writes the direction out.
+template <class Rule, class Variant, class Span>
+FUSEDOPT_INLINE void direct_pass(const Operands<Rule, Variant>& row, const Span& span) {
+  using Real = typename Variant::Real;
+  using Window = decltype(span[0]);
+  using Format = MomentsAt<Rule, Variant, Window>;
+  typename Format::Value moments[Span::kWindows];
+  for (int i = 0; i < Span::kWindows; ++i) {
+    const Fetched<Real, Window> grads(span[i], row.grad);
+    moments[i].assign(Format(row, span[i]).value());
+    const Pack<Real> g = grads.value() * Pack<Real>(row.c.grad_factor);
+    moments[i].end_decay(g);
+    store(span[i], row.param, Rule::direct(row.c.factors, moments[i], g), {false, Bits(0)});
+  }
+  Format::store(row, span, moments);
+}
+
+template <class Rule, class Variant, class Span>
+FUSEDOPT_INLINE void elementwise_pass(const Operands<Rule, Variant>& row, const Span& span) {
+  if constexpr (kOnlyDirects<Rule>) {
+    direct_pass(row, span);
+  } else {
+    update_pass(row, span);
+  }
 }
 
 template <class Real>

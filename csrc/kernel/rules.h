@@ -8,6 +8,7 @@
 #include "kernel/rules/adam.h"
 #include "kernel/rules/lamb.h"
 #include "kernel/rules/lion.h"
+#include "kernel/rules/muon.h"
 #include "kernel/rules/sgd.h"
 
 namespace fusedopt {
@@ -28,7 +29,7 @@ struct RuleList {
   }
 };
 
-using Rules = RuleList<Adam, Lamb, Lion, Adagrad, Sgd>;
+using Rules = RuleList<Adam, Lamb, Lion, Adagrad, Sgd, Muon>;
 
 }  // namespace FUSEDOPT_TARGET
 }  // namespace fusedopt

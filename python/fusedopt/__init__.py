@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ._lamb import LAMB
     from ._lion import Lion
     from ._loader import BackendError
+    from ._muon import Muon, muon_groups
     from ._sgd import SGD
     from .transformers._call import for_trainer
 
@@ -24,9 +25,11 @@ __all__ = [
     "AdamW",
     "BackendError",
     "Lion",
+    "Muon",
     "apex",
     "deepspeed",
     "for_trainer",
+    "muon_groups",
     "transformers",
 ]
 
@@ -37,6 +40,8 @@ _HOMES = {
     "LAMB": "_lamb",
     "Lion": "_lion",
     "SGD": "_sgd",
+    "Muon": "_muon",
+    "muon_groups": "_muon",
     "BackendError": "_loader",
     "for_trainer": "transformers._call",
 }

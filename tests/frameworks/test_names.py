@@ -143,6 +143,22 @@ def test_every_other_name_trains(named_trainer, name):
     assert logged(trainer, "loss")[-1] < logged(trainer, "loss")[0]
 
 
+def test_muons_names_keep_the_embeddings_with_adamw(named_trainer):
+    trainer = trained(named_trainer("fusedopt_muon_8bit", weight_decay=0.1, adam_beta2=0.98))
+    assert logged(trainer, "loss")[-1] < logged(trainer, "loss")[0]
+    assert type(trainer.optimizer.optimizer) is fusedopt.Muon
+    group_of = {p: group for group in trainer.optimizer.param_groups for p in group["params"]}
+    body = trainer.model.transformer
+    hidden, table, norm = (group_of[m.weight] for m in (body.h[0].mlp.c_fc, body.wte, body.ln_f))
+    assert (hidden.get("use_muon", True), hidden["adjust_lr_fn"]) == (True, "match_rms_adamw")
+    assert (table["use_muon"], table["betas"], table["eps"]) == (False, (0.9, 0.98), 1e-8)
+    assert [group["weight_decay"] for group in (hidden, table, norm)] == [0.1, 0.1, 0]
+    with pytest.raises(ValueError, match="has to see the model"):
+        fusedopt.for_trainer(trainer.args, "Muon")
+    kind, options = fusedopt.for_trainer(trainer.args, "Muon", model=trainer.model)
+    assert len(kind([{"params": list(trainer.model.parameters())}], **options).param_groups) == 2
+
+
 def test_the_names_follow_from_the_exported_classes(monkeypatch):
     assert {"fusedopt_lamb_offload", "fusedopt_lion_8bit", "fusedopt_sgd"} < choices().keys()
     monkeypatch.setitem(vars(fusedopt), "New", type("New", (fusedopt.Lion,), {}))

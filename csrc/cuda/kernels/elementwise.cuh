@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kElementwiseThreads, min_blocks<Variant>(kElem
         if constexpr (Variant::kCoded && Variant::kFixed) {
           prefetch_for_later_block(row, place.first, length);
         }
-        update_pass(row, window);
+        elementwise_pass(row, window);
       });
 }
 

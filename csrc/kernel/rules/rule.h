@@ -20,6 +20,11 @@
 namespace fusedopt {
 inline namespace FUSEDOPT_TARGET {
 
+// Such a rule has direct() in the place of advance(). It sees no weights, and its u is written to
+// the row's `param`, which is then scratch memory.
+template <class Rule>
+inline constexpr bool kOnlyDirects = false;
+
 // Without decay an infinite weight must not put 0 * inf into the moments.
 template <class Real>
 FUSEDOPT_INLINE Pack<Real> add_decay(Pack<Real> to, Real decay, Pack<Real> p) {

@@ -1,7 +1,17 @@
 """What every optimizer class shares: options, state, checkpoints and the step itself."""
 
 from .optimizer import FusedOptimizer, Params
-from .options import OPTIONS, options_among
+from .options import OPTIONS, checked, options_among
 from .state import has_host_state
+from .step import Accepted, Stages
 
-__all__ = ["OPTIONS", "FusedOptimizer", "Params", "has_host_state", "options_among"]
+__all__ = [
+    "OPTIONS",
+    "Accepted",
+    "FusedOptimizer",
+    "Params",
+    "Stages",
+    "checked",
+    "has_host_state",
+    "options_among",
+]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, ClassVar, TypeVar, Union, overload
@@ -27,7 +27,7 @@ from .state import (
     restrain_movers,
     scheme_for,
 )
-from .step import STALE_GRAPH, Updater, wrapped_step
+from .step import STALE_GRAPH, Stages, Updater, wrapped_step
 
 Params = Union[Iterable[Tensor], Iterable[dict[str, Any]], Iterable[tuple[str, Tensor]]]
 Loss = TypeVar("Loss")
@@ -181,6 +181,10 @@ class FusedOptimizer(Optimizer):
             ema_decay=0.0 if (decay := checked.get("ema_decay")) is None else decay,
             **self._numbers(checked),
         )
+
+    def _stages(self, params: list[list[Any]], applied: Container[int]) -> Stages | None:
+        """For one update, whose arguments these are."""
+        return None
 
     def _with_the_update(self, found_inf: Scalar | None) -> Sequence[partial[Any]]:
         """Calls of builtins that are to happen if and only if the kernels are launched."""

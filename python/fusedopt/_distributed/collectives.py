@@ -1,4 +1,4 @@
-"""Sums over the ranks of a device mesh, each in one all-reduce per dimension of the mesh."""
+"""Sums and exchanges among the ranks of a device mesh."""
 
 from __future__ import annotations
 
@@ -33,14 +33,28 @@ class Span(NamedTuple):
 
     def sum_in_place(self, tensor: Tensor) -> None:
         groups = [self.mesh.get_group(dim) for dim in self.dims]
-        # Offloaded shards are on the CPU, where NCCL cannot reach them. Only then is there a wait.
-        # In torch 2.6 and 2.7 a subgroup's configuration also names backends that it lacks.
-        detour = tensor.is_cpu and not all(tensor.device in g._device_types for g in groups)
+        detour = self._cannot_reach(tensor)
         carried = tensor.to(self.mesh.device_type, non_blocking=True) if detour else tensor
         for group in groups:
             dist.all_reduce(carried, group=group)
         if detour:
             tensor.copy_(carried)
+
+    def exchange(self, sent: Tensor, sizes: list[int], got: Tensor, got_sizes: list[int]) -> None:
+        """An all-to-all, for a span of one dimension. The sizes are those for each rank."""
+        (group,) = map(self.mesh.get_group, self.dims)
+        if not self._cannot_reach(sent):
+            dist.all_to_all_single(got, sent, got_sizes, sizes, group)
+            return
+        carried = torch.empty_like(got, device=self.mesh.device_type)
+        dist.all_to_all_single(carried, sent.to(carried.device), got_sizes, sizes, group)
+        got.copy_(carried)
+
+    def _cannot_reach(self, tensor: Tensor) -> bool:
+        """Offloaded shards are on the CPU, where NCCL cannot. Only then is there a wait."""
+        # In torch 2.6 and 2.7 a subgroup's configuration also names backends that it lacks.
+        groups = map(self.mesh.get_group, self.dims)
+        return tensor.is_cpu and not all(tensor.device in group._device_types for group in groups)
 
     def summed(self, tensors: Sequence[Tensor], divisor: int) -> list[Tensor]:
         """New tensors, each the sum over the ranks divided by `divisor`."""

@@ -26,9 +26,9 @@ def check_norms_are_whole(groups: Sequence[Group], clips: bool, layerwise: bool)
         _check_fsdp1(groups, layerwise)
     if _callers.is_deepspeed_partitioner():
         raise RuntimeError(
-            "fusedopt cannot run LAMB or clip under DeepSpeed's ZeRO or bf16 optimizer, which show "
-            "it flat partitions. Use AdamW with max_grad_norm=None, and set gradient_clipping in "
-            "DeepSpeed's configuration. Nothing was changed."
+            "fusedopt cannot run LAMB or Muon, or clip, under DeepSpeed's ZeRO or bf16 optimizer, "
+            "which show it flat partitions. Use AdamW with max_grad_norm=None, and set "
+            "gradient_clipping in DeepSpeed's configuration. Nothing was changed."
         )
     if clips and _callers.is_zero_redundancy_on_several_ranks():
         raise RuntimeError(
@@ -46,8 +46,8 @@ def _check_fsdp1(groups: Sequence[Group], layerwise: bool) -> None:
             raise refused(
                 groups,
                 index,
-                "FullyShardedDataParallel has flattened it, and LAMB needs the norm of each "
-                "original tensor; shard the model with fully_shard instead",
+                "FullyShardedDataParallel has flattened it, and LAMB and Muon need each original "
+                "tensor whole; shard the model with fully_shard instead",
             )
         if split:
             raise refused(

@@ -104,6 +104,9 @@ class Unwrapped:
             found.append(Columns(number, indices, tensors, sharding))
         return found
 
+    def grad_of(self, index: int, param: Any) -> Tensor:
+        return self._completed[index] if index in self._completed else inner(param.grad)
+
     def mark_written(self) -> None:
         """Autograd watches a wrapper's own version counter; the backend raises the inner one."""
         for batch in self._batches.values():

@@ -19,9 +19,10 @@ from .outcome import Outcome, joined
 from .pinned import address_on, pinned_zeros
 from .settings import Rule, Scalar, Scheme, Settings
 from .skips import SkipCounter
-from .update import Columns, Ranks, Squares, Update, has_other_ranks
+from .update import Calls, Columns, Ranks, Squares, Update, Verdict, has_other_ranks
 
 __all__ = [
+    "Calls",
     "Columns",
     "Conveyors",
     "Entry",
@@ -37,6 +38,7 @@ __all__ = [
     "Squares",
     "State",
     "Update",
+    "Verdict",
     "address_on",
     "cause_of",
     "describe",

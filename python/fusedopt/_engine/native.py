@@ -44,6 +44,7 @@ class NativePart(Protocol):
         shard_squares: Tensor | None,
         skips: int,
         step: int,
+        only_counts: bool,
         /,
     ) -> None: ...
     def finish_shards(self) -> None: ...

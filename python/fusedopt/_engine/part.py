@@ -71,6 +71,13 @@ class Part:
         if self.squares is not None:
             self.native.sum_grad_squares(self._grad_scale, self.squares, self.spoilt)
 
+    def stage_calls(
+        self, grad_squares: Tensor | None, found_inf: Scalar | None, spoilt: Tensor | None
+    ) -> list[partial[None]]:
+        """All that a part has to run if another update has done its measuring."""
+        self.spoilt = None if spoilt is None else moved(spoilt, self._device)
+        return [partial(self.native.start, self._workspace), self.launcher(grad_squares, found_inf)]
+
     def launcher(self, grad_squares: Tensor | None, found_inf: Scalar | None) -> partial[None]:
         """The call that writes the tensors. It runs no Python, so no signal can cut it short."""
         return partial(
@@ -83,6 +90,7 @@ class Part:
             self.trust_ratios,
             self.shard_squares,
             *self.skips,
+            self.native.rule.has_stages,
         )
 
 

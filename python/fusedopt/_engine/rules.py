@@ -1,7 +1,7 @@
 """The list of update rules."""
 
 import math
-from collections.abc import Container
+from collections.abc import Mapping
 
 from .settings import Moment, Rule
 
@@ -65,10 +65,21 @@ SGD = Rule(
     count_if_unknown=1,
     takes_sparse=True,
 )
+MUON = Rule(
+    "Muon",
+    (Moment("momentum_buffer"),),
+    {"momentum": 0.95, "nesterov": 1.0},
+    marks=("momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn"),
+    code_keys=SGD.code_keys,
+    count_if_unknown=0,
+    has_stages=True,
+)
 
 ALL = [rule for rule in list(globals().values()) if isinstance(rule, Rule)]
 
 
-def marked_by(group: Container[str]) -> Rule:
+def marked_by(group: Mapping[str, object]) -> Rule:
     """The rule of a group whose optimizer is not at hand, as in a checkpoint."""
+    if group.get("use_muon") is False:
+        return ADAM
     return max(ALL, key=lambda rule: (sum(mark in group for mark in rule.marks), -len(rule.marks)))

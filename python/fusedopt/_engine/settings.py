@@ -82,6 +82,8 @@ class Rule(NamedTuple):
     # For a rule of which other libraries keep no count: ours, once their state has been loaded.
     count_if_unknown: int | None = None
     takes_sparse: bool = False
+    # An update checks its tensors and counts, and leaves their elements to later stages.
+    has_stages: bool = False
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -92,7 +94,7 @@ class Rule(NamedTuple):
         self,
         scheme: Scheme,
         *,
-        count: Scalar = 1.0,  # This update included, where tensors keep no count of their own.
+        count: Scalar = 1.0,  # It is added to each tensor's own count, if that keeps one.
         max_grad_norm: float | None = None,
         maximize: bool = False,
         ema_decay: Scalar = 0.0,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from operator import attrgetter, or_
 from typing import Any, NamedTuple, Protocol
@@ -32,6 +32,17 @@ class Columns(NamedTuple):
     indices: list[int]  # These decide their noise, and their order among the trust ratios.
     tensors: Mapping[str, list[Any]]  # For "param", "grad" and each key of the state.
     sharding: int = 0  # Anything else says that other ranks hold more of each tensor.
+
+
+class Verdict(NamedTuple):
+    """What an update has found of its gradients, by which its later stages clip and skip alike."""
+
+    grad_squares: Tensor | None
+    found_inf: Scalar | None
+    spoilt: Tensor | None
+
+
+Calls = Iterable[partial[Any]]
 
 
 class Ranks(Protocol):
@@ -115,17 +126,33 @@ class Update:
         self,
         found_inf: Scalar | None = None,
         ranks: Ranks | None = None,
-        then: Iterable[partial[Any]] = (),
+        then: Calls = (),
+        stages: Callable[[Verdict], Calls] | None = None,
     ) -> Outcome:
-        """Runs the stages. `then` has builtins that no interrupt may part from the first pass."""
+        """`then` and `stages` give builtins that no interrupt may part from the first pass."""
         grad_squares, found_inf = self._measure(found_inf, ranks)
         self.found_inf = found_inf  # As all ranks have it.
         calls = [part.launcher(grad_squares, found_inf) for part in self._parts]
+        if stages:
+            marks = [part.spoilt for part in self._parts if part.spoilt is not None]
+            calls += stages(
+                Verdict(grad_squares, found_inf, reduce(_add, marks) if marks else None)
+            )
         calls += then
         list(map(partial.__call__, calls))  # Python handles no signal between these.
         if ranks and self.layerwise:
             self._second_pass(ranks)
         return self._outcome(grad_squares)
+
+    def plan_as_stage(self, grad_scale: Scalar, conveyors: Conveyors) -> None:
+        """In the place of `plan`, for a stage of another update, which does the measuring."""
+        request = self._rates, self._param_count, False, False, grad_scale, False, conveyors
+        self._parts = [Part(native, *request) for native in self._native_parts]
+
+    def stage_calls(self, verdict: Verdict) -> Calls:
+        """In the place of `run`."""
+        for part in self._parts:
+            yield from part.stage_calls(*verdict)
 
     def _measure(
         self, found_inf: Scalar | None, ranks: Ranks | None

@@ -17,7 +17,8 @@ def for_trainer(
     """Returns a value for the Trainer's `optimizer_cls_and_kwargs`.
 
     The rate, betas, eps and weight decay are those that `training_args` has now. `options` and
-    `training_args.optim_args` give any other keyword of the class that `name` names.
+    `training_args.optim_args` give any other keyword of the class that `name` names. Muon also
+    needs `model`.
     """
     if not hasattr(training_args, "learning_rate"):
         raise TypeError(

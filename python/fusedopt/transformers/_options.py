@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ._muon import sorting_by
 from ._names import choices, classes
 from ._optim_args import parse, value_of
 
@@ -22,16 +23,17 @@ def for_call(
 ) -> tuple[type[Optimizer], dict[str, Any]]:
     """For `for_trainer`. Its options and `optim_args` must agree."""
     chosen = _merge(options, parse(training_args.optim_args))
-    return _completed(training_args, _class_named(name), chosen)
+    model = chosen.pop("model", None) if _class_named(name).__name__ == "Muon" else None
+    return _completed(training_args, _class_named(name), chosen, model)
 
 
-def for_name(training_args: Any) -> tuple[type[Optimizer], dict[str, Any]]:
+def for_name(training_args: Any, model: Any = None) -> tuple[type[Optimizer], dict[str, Any]]:
     """For one of fusedopt's names in `optim`. What `optim_args` gives wins over the name."""
     kind, options = choices()[training_args.optim]
     parsed = parse(training_args.optim_args)
     if not parsed.get("master_weights", True):
         options = {**options, "master_bits": None}
-    return _completed(training_args, kind, {**options, **parsed})
+    return _completed(training_args, kind, {**options, **parsed}, model)
 
 
 def check_deepspeed(training_args: Any, name: str) -> None:
@@ -52,7 +54,7 @@ def check_deepspeed(training_args: Any, name: str) -> None:
 
 
 def _completed(
-    training_args: Any, kind: type[Optimizer], chosen: dict[str, Any]
+    training_args: Any, kind: type[Optimizer], chosen: dict[str, Any], model: Any
 ) -> tuple[type[Optimizer], dict[str, Any]]:
     keywords = [each for each in inspect.signature(kind).parameters if each != "params"]
     for keyword in chosen:
@@ -66,12 +68,17 @@ def _completed(
             f"set TrainingArguments(weight_decay={chosen['weight_decay']!r})"
         )
     check_deepspeed(training_args, kind.__name__)
-    options = {**_taken_from(training_args, keywords, kind.__name__), **chosen}
+    is_muon = kind.__name__ == "Muon"
+    taken = _taken_from(training_args, [*_FIELDS] if is_muon else keywords, kind.__name__)
+    if is_muon:  # The Trainer has one rate, and this scales Muon's steps to those of AdamW.
+        adamw_options = {keyword: taken.pop(keyword) for keyword in _FIELDS}
+        taken["adjust_lr_fn"] = "match_rms_adamw"
+    options = {**taken, **chosen}
     # The Trainer would find a bad value only after the model and the data are loaded.
     kind([{"params": []}], **options)
     if options.get("step_in_backward"):
         _check_step_in_backward(training_args)
-    return kind, options
+    return sorting_by(model, adamw_options) if is_muon else kind, options
 
 
 def _class_named(name: str) -> type[Optimizer]:

@@ -34,7 +34,9 @@ def adapt(module: ModuleType) -> None:
 def _knowing_the_names(choose: Method) -> Method:
     @functools.wraps(choose)
     def wrapper(args: Any, *more: Any, **keywords: Any) -> Any:
-        return for_name(args) if args.optim in choices() else choose(args, *more, **keywords)
+        if args.optim not in choices():
+            return choose(args, *more, **keywords)
+        return for_name(args, more[0] if more else keywords.get("model"))
 
     return wrapper
 

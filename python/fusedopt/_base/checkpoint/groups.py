@@ -26,6 +26,8 @@ from . import bitsandbytes
 FORMAT_KEY = "fusedopt_format"
 NEWEST_FORMAT = 3
 _OF_STORAGE = {name for name, option in OPTIONS.items() if option.carried is Carried.UNLESS_GIVEN}
+# Options of SGD and Muon. In the groups of another rule, a user's own code has put them there.
+_COMMON_WORDS = {*rules.SGD.marks, *rules.MUON.marks, "use_muon", "flatten", "row_parts"}
 
 
 class Loader(Protocol):
@@ -63,6 +65,12 @@ def merged_groups(
             saved, saved_rule = bitsandbytes.translated_group(saved, rule), rule
         else:
             saved_rule = rules.marked_by(saved)
+        names = {saved_rule.name, rule.name}
+        if "Muon" in names and len(names) > 1:  # SGD's buffer has its key, but is another sum.
+            raise ValueError(
+                f"group {number} of the checkpoint belongs to another update rule: it is "
+                f"{saved_rule.name}'s, and the optimizer's is {rule.name}'s"
+            )
         is_relative = saved_rule is not rule and saved_rule.keys == rule.keys
         try:
             new = {**group, **(taken := _taken(optimizer, group, saved, is_relative))}
@@ -100,7 +108,7 @@ def _taken(optimizer: Loader, group: Group, saved: Group, is_of_another_rule: bo
             return False
         if key == "param_names":
             return key not in group
-        if option is None or (key in rules.SGD.marks and key not in optimizer._own_options):
+        if option is None or (key in _COMMON_WORDS and key not in optimizer._own_options):
             return key not in optimizer._own_options  # Apex's count is settled with the state.
         if option.carried is Carried.UNLESS_GIVEN:
             # A saved False says only that nobody had asked for it.

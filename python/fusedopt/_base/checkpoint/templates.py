@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..._distributed import inner
-from ..._engine import Entry, Group, Rule, Scheme, rules
+from ..._engine import Entry, Group, Rule, Scheme
 from ..state import AVERAGE, Member, StateError
 from ..state.arrays import real_of
 from ..state.formats import codes, weights
@@ -100,8 +100,8 @@ class Templates:
             return entry
         keys = [k for k in entry if (k in MOMENTS and scheme.moment_keys) or k in scheme.keys]
         needless = {*written, *scheme.block_keys}
-        if rule is rules.SGD:
-            needless.add("step")  # torch's keeps none.
+        if rule.count_if_unknown is not None:
+            needless.add("step")
         unfilled = [key for key in keys if key not in needless and inner(entry[key]).numel()]
         may_be_missing = {*scheme.optional_keys} - MOMENTS | {*scheme.weight_keys, AVERAGE}
         for key in unfilled:

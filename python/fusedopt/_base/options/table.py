@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from ..._engine import Group
-from . import numbers, values
+from . import numbers, polynomials, values
 
 
 class Carried(Enum):
@@ -63,6 +63,12 @@ OPTIONS = {
     "dampening": _of_some_rules(numbers.not_negative),
     "nesterov": _of_some_rules(values.switch),
     "wd_after_momentum": _of_some_rules(values.switch, False),
+    "ns_coefficients": _of_some_rules(polynomials.coefficients),
+    "ns_steps": _of_some_rules(polynomials.steps),
+    "adjust_lr_fn": _of_some_rules(polynomials.rate_rule),
+    "use_muon": _of_some_rules(values.switch),
+    "flatten": _of_some_rules(values.switch),
+    "row_parts": _of_some_rules(polynomials.parts),
     "always_adapt": _of_some_rules(values.switch),
     "amsgrad": _of_some_rules(values.switch, False),
     "bias_correction": _of_some_rules(values.switch),

@@ -7,15 +7,16 @@ once the whole update is certain to run.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..._distributed import Shards, Unwrapped
 from ..._engine import (
+    Calls,
     Columns,
+    Conveyors,
     Entry,
     Group,
     Outcome,
@@ -29,6 +30,7 @@ from ..._engine import (
 )
 from ..state import NO_MEMORY, Member, lacks_memory, members_of, mended
 from .sparse import SparseUpdate, is_sparse
+from .stages import Accepted, Stages
 
 
 class Reading:
@@ -53,15 +55,21 @@ class Reading:
         if self.update.refusals:
             self._mend(groups, state, capturing)
 
+    def accepted(self, state: State, grad_scale: Scalar, conveyors: Conveyors) -> Accepted:
+        if self.new_state:
+            state = {**state, **{member.param: entry for member, entry in self.new_state}}
+        grad_of = self._unwrapped.grad_of if self._unwrapped else lambda _, param: param.grad
+        return Accepted(self._rates, self.settings, state, grad_of, grad_scale, conveyors)
+
     def run(
-        self, found_inf: Scalar | None, ranks: Shards | None, then: Iterable[partial[Any]]
+        self, found_inf: Scalar | None, ranks: Shards | None, then: Calls, stages: Stages | None
     ) -> Outcome:
         self.update.mark_written()
         if self._unwrapped:
             self._unwrapped.mark_written()
         for rows in self._sparse:
             then = *then, *rows.write_back
-        return self.update.run(found_inf, ranks, then)
+        return self.update.run(found_inf, ranks, then, stages.calls if stages else None)
 
     def _read(self, state: State, more: Sequence[Columns] = ()) -> Update:
         if self._unwrapped:

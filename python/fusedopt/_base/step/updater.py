@@ -34,6 +34,7 @@ from .captures import STALE_GRAPH, Captures, check_capturable
 from .idle import average_idle
 from .overlap import OverlapCheck
 from .reading import Reading
+from .stages import Stages
 
 # More than a GradScaler needs to come down from its first scale.
 _SUSPICIOUS_SKIPS = 20
@@ -48,6 +49,7 @@ class Owner(Protocol):
     def state(self) -> State: ...
     def _rule_of(self, group: Group) -> Rule: ...
     def _settings(self, group: Group) -> Settings: ...
+    def _stages(self, params: list[list[Any]], applied: Container[int]) -> Stages | None: ...
 
 
 class Updater:
@@ -88,7 +90,8 @@ class Updater:
         """
         groups, state = owner.param_groups, owner.state
         unwrapped = Unwrapped.if_needed(groups, params, self.skips_by_tensor)
-        ranks = _ranks_to_ask(owner, unwrapped, found_inf) if unwrapped else None
+        stages = owner._stages(params, applied or ())
+        ranks = _ranks_to_ask(owner, unwrapped, found_inf, stages) if unwrapped else None
         capturing = self.skips.is_capturing = is_capturing()
         try:
             if capturing:
@@ -97,14 +100,19 @@ class Updater:
                 groups, *self.read_options(owner), params, state, unwrapped, capturing
             )
             self._check(reading, groups, unwrapped)
-            self._plan(reading, groups, grad_scale, exclusive)
+            scale = 1.0 if grad_scale is None else grad_scale
+            self._plan(reading, groups, scale, exclusive)
+            if stages:
+                stages.plan(reading.accepted(state, scale, self.conveyors))
             if reading.new_state:
                 self._commit(reading, state)
         except Exception:
             if ranks:
                 ranks.abstain(_is_layerwise(owner))
+            if ranks and stages:
+                stages.abstain()
             raise
-        outcome = reading.run(found_inf, ranks, then)
+        outcome = reading.run(found_inf, ranks, then, stages)
         if reading.update.averages and applied is not None:
             norm = None if self.skips_by_tensor else outcome.grad_norm
             average_idle(groups, reading.settings, state, applied, reading.update.found_inf, norm)
@@ -132,7 +140,7 @@ class Updater:
             self.overlap.check(groups, members_of(groups, reading.settings, sorted(set(crossing))))
 
     def _plan(
-        self, reading: Reading, groups: list[Group], grad_scale: Scalar | None, exclusive: bool
+        self, reading: Reading, groups: list[Group], grad_scale: Scalar, exclusive: bool
     ) -> None:
         if reading.update.may_stream and self.conveyors.state_bytes is None:
             self.conveyors.state_bytes = host_bytes(
@@ -141,7 +149,7 @@ class Updater:
                 if param.requires_grad or param.grad is not None
             )
         reading.update.plan(
-            1.0 if grad_scale is None else grad_scale,
+            grad_scale,
             previous=self.outcome if groups and groups[0].get("capturable") else None,
             skips=self.skips,
             skips_by_tensor=self.skips_by_tensor,
@@ -155,10 +163,13 @@ class Updater:
         install(reading.new_state, state)
 
 
-def _ranks_to_ask(owner: Owner, unwrapped: Unwrapped, found_inf: Scalar | None) -> Shards | None:
-    """Ranks talk only if a norm or an overflow makes them, and then even if this one refuses."""
+def _ranks_to_ask(
+    owner: Owner, unwrapped: Unwrapped, found_inf: Scalar | None, stages: Stages | None
+) -> Shards | None:
+    """Ranks talk only for a norm, an overflow or a rule, and then even if this one refuses."""
     clips = any(group.get("max_grad_norm") for group in owner.param_groups)
-    return unwrapped.shards if clips or found_inf is not None or _is_layerwise(owner) else None
+    has_to = clips or found_inf is not None or stages or _is_layerwise(owner)
+    return unwrapped.shards if has_to else None
 
 
 def _is_layerwise(owner: Owner) -> bool:

@@ -86,7 +86,7 @@ def fault_of(entry: Entry) -> str | None:
         return None
     return (
         "8-bit moments have been cut or grown since they were coded, which parts them from their "
-        f"{HEADERS}; delete its state to start afresh"
+        f"{HEADERS}; change them with get_state and set_state, or delete its state"
     )
 
 

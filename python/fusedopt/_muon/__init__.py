@@ -1,0 +1,15 @@
+"""Muon (Jordan et al., 2024). docs/muon.md describes it.
+
+optimizer.py   the class
+groups.py      sorts a model's parameters
+matrices.py    how a parameter is cut into matrices
+schedule.py    deals those out to waves, which bound the memory, and to ranks
+stages.py      the two passes of each wave
+exchange.py    brings the shards of a matrix to one rank, and back
+iteration.py   the matrix products between the passes
+"""
+
+from .groups import muon_groups
+from .optimizer import Muon
+
+__all__ = ["Muon", "muon_groups"]

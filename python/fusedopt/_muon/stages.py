@@ -1,0 +1,122 @@
+"""Muon's part of an update. The update itself checks, clips and counts. Then each wave takes:
+
+    the first pass    advances the momentum, and writes the directions to scratch memory
+    the iteration     makes them orthogonal, on the rank that owns each
+    the second pass   is plain SGD, with those for gradients
+
+All of it is planned as a list of calls before anything is written.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, Union
+
+import torch
+from torch import Tensor
+
+from .._base import Accepted, checked
+from .._distributed import check_norms_are_whole, is_elsewhere
+from .._engine import Calls, Group, Update, Verdict, refused
+from .exchange import Exchange
+from .iteration import Iteration
+from .matrices import Cutter, is_muon
+from .passes import Passes
+from .schedule import Job, Wave, job_for, waves_of
+from .scratch import Scratch, cut
+
+Stage = Union[Update, partial[Any]]
+
+
+class MuonStages:
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        params: list[list[Any]],
+        applied: Container[int],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._groups, self._params, self._applied, self._warn = groups, params, applied, warn
+        self._options: dict[int, Group] = {}
+        self._stages: list[Stage] = []
+
+    def plan(self, accepted: Accepted) -> None:
+        check_norms_are_whole(self._groups, clips=False, layerwise=True)
+        waves = list(waves_of(self._jobs()))
+        memory, passes = _memory_for(waves), Passes(accepted, self._options)
+        self._stages = [
+            stage
+            for wave in waves
+            for stage in _stages_of(wave, Scratch(memory[wave.device]), passes)
+        ]
+
+    def calls(self, verdict: Verdict) -> Calls:
+        for stage in self._stages:
+            yield from stage.stage_calls(verdict) if isinstance(stage, Update) else [stage]
+
+    def abstain(self) -> None:
+        waves = [wave for wave in waves_of(self._jobs()) if wave.span]
+        memory = _memory_for(waves)
+        for wave in waves:
+            exchange = Exchange(wave, Scratch(memory[wave.device]))
+            exchange.collective(torch.float32, is_back=False)()
+            exchange.collective(wave.dtype, is_back=True)()
+
+    def _jobs(self) -> Iterator[Job]:
+        """A sharded matrix is among them even if it has no gradient here, as it may elsewhere."""
+        first = 0
+        for number, (group, params) in enumerate(zip(self._groups, self._params)):
+            if is_muon(group):
+                options = self._options[number] = checked(group, self._warn)
+                cutter = Cutter(options)
+                for index, param in enumerate(params, first):
+                    if param is None or id(param) in self._applied or is_elsewhere(param):
+                        continue
+                    if not (has_grad := param.grad is not None) and not param.requires_grad:
+                        continue
+                    try:
+                        job = job_for(index, number, param, cutter)
+                    except ValueError as error:
+                        raise refused(self._groups, index, error) from None
+                    if has_grad or job.span:
+                        yield job
+            first += len(params)
+
+
+def _memory_for(waves: Iterable[Wave]) -> dict[torch.device, Tensor]:
+    sizes: dict[torch.device, int] = defaultdict(int)
+    for wave in waves:
+        sizes[wave.device] = max(sizes[wave.device], wave.bytes)
+    for device in (each for each in sizes if each.type == "cuda"):
+        with torch.cuda.device(device):
+            torch.cuda.current_blas_handle()  # The first one on a stream takes memory too.
+    return {each: torch.empty(size, dtype=torch.uint8, device=each) for each, size in sizes.items()}
+
+
+def _stages_of(wave: Wave, scratch: Scratch, passes: Passes) -> Iterator[Stage]:
+    exchange = Exchange(wave, scratch) if wave.span else None
+    jobs = exchange.own_jobs if exchange else wave.owned[0]
+    directions: list[Tensor] = []
+    results: list[Tensor] = []
+    products: list[partial[Any]] = []
+    for kind, batch in groupby(jobs, attrgetter("kind")):
+        alike = list(batch)
+        iteration = Iteration(kind, sum(job.matrices for job in alike), wave.dtype, scratch)
+        shapes = [job.shape for job in alike]
+        directions += cut(iteration.directions, shapes)
+        results += cut(iteration.result, shapes)
+        products += iteration.calls
+    if not exchange:
+        yield from passes.first(zip(jobs, directions), scratch)
+        yield from products
+        yield passes.second(zip(jobs, results))
+        return
+    yield from passes.first(exchange.shards(torch.float32), scratch)
+    yield from exchange.gather(directions)
+    yield from products
+    yield from exchange.scatter(results, wave.dtype)
+    yield passes.second(exchange.shards(wave.dtype))
