@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from . import apex, deepspeed, transformers
     from ._adagrad import Adagrad
     from ._adam import Adam, AdamW
+    from ._base.access import float32_state_dict, load_float32_state_dict
     from ._lamb import LAMB
     from ._lion import Lion
     from ._loader import BackendError
@@ -24,7 +25,9 @@ __all__ = [
     "Lion",
     "apex",
     "deepspeed",
+    "float32_state_dict",
     "for_trainer",
+    "load_float32_state_dict",
     "transformers",
 ]
 
@@ -35,7 +38,9 @@ _HOMES = {
     "LAMB": "_lamb",
     "Lion": "_lion",
     "BackendError": "_loader",
+    "float32_state_dict": "_base.access",
     "for_trainer": "transformers._call",
+    "load_float32_state_dict": "_base.access",
 }
 
 

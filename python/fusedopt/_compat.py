@@ -164,3 +164,10 @@ def dtensor_like(model: Any, shard: Tensor) -> Any:
         return dtensor_class()(shard, spec.mesh, spec.placements, requires_grad=False, **facts)
     spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=shard.dtype))
     return dtensor_class()(shard, spec, requires_grad=False)
+
+
+def cut_like(model: Any, whole: Tensor) -> Any:
+    """A DTensor that is spread like `model`. Before torch 2.7 the first rank sends the shards."""
+    distribute = sys.modules[dtensor_class().__module__].distribute_tensor
+    local_only = {"src_data_rank": None} if RELEASE >= (2, 7) else {}
+    return distribute(whole, model.device_mesh, model.placements, **local_only)

@@ -15,7 +15,7 @@ from torch.optim.optimizer import Optimizer
 from .. import _callers, _compat
 from .._distributed import is_elsewhere
 from .._engine import Group, Rule, Scalar, Scheme, Settings
-from . import backward, checkpoint, groups, options
+from . import access, backward, checkpoint, groups, options
 from .scaling import HandlesScaling
 from .state import (
     CodedEntry,
@@ -78,6 +78,14 @@ class FusedOptimizer(Optimizer):
         self._updater.conveyors.drain()
         members = members_of(self.param_groups, list(map(self._settings, self.param_groups)))
         return [master_value(m.param, self.state.get(m.param, {}), m.scheme) for m in members]
+
+    def get_state(self, param: Tensor) -> dict[str, Tensor]:
+        """Copies of a parameter's state under torch's keys, in float32 whatever the format."""
+        return access.get_state(self, param)
+
+    def set_state(self, param: Tensor, **values: Tensor | float) -> None:
+        """Takes any of the keys of `get_state`, and `master`. If it raises, nothing has changed."""
+        access.set_state(self, param, values)
 
     @overload
     def step(self, closure: None = None) -> None: ...

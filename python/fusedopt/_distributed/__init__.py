@@ -1,7 +1,7 @@
 """Shards, collectives, and the wrappers that stand between a model and its optimizer."""
 
 from .collectives import is_distributed
-from .dtensor import is_dtensor, is_elsewhere, misfit, placed_like, shard_like
+from .dtensor import gathered, is_dtensor, is_elsewhere, misfit, own_share, placed_like, shard_like
 from .inner import inner, is_wrapper
 from .pieces import check_norms_are_whole, is_fsdp1s
 from .sharding import Shards
@@ -11,6 +11,7 @@ __all__ = [
     "Shards",
     "Unwrapped",
     "check_norms_are_whole",
+    "gathered",
     "inner",
     "is_distributed",
     "is_dtensor",
@@ -18,6 +19,7 @@ __all__ = [
     "is_fsdp1s",
     "is_wrapper",
     "misfit",
+    "own_share",
     "placed_like",
     "shard_like",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._compat import dtensor_class, dtensor_like
+from .._compat import cut_like, dtensor_class, dtensor_like
 
 Mesh = Any  # A DeviceMesh.
 Spec = Any  # A DTensor's `_spec`: its mesh and its placements.
@@ -59,6 +59,19 @@ def shard_like(param: Any, value: Any) -> Tensor:
     if is_dtensor(param) and value.placements != param.placements:
         value = value.redistribute(placements=param.placements)
     return local(value)
+
+
+def own_share(param: Tensor, value: Tensor) -> Tensor:
+    """Like `shard_like`, but `value` may also be the whole tensor, the same on every rank."""
+    if is_dtensor(param) and not is_dtensor(value):
+        value = cut_like(param, value.detach())
+    return shard_like(param, value)
+
+
+def gathered(param: Any, shard: Tensor) -> Tensor:
+    """On the host: the whole of a tensor that is spread like this DTensor, and has this shard."""
+    carried = shard.to(param.device_mesh.device_type).contiguous()  # NCCL cannot reach the host.
+    return local(dtensor_like(param, carried).full_tensor()).cpu()
 
 
 def misfit(value: Any, param: Any) -> str | None:

@@ -1,12 +1,13 @@
 """A parameter's state: which arrays it has, how they are made, and how they change format."""
 
-from .arrays import StateError, check_can_be_coded, scheme_for
+from .arrays import StateError, check_can_be_coded, check_like, scheme_for
 from .conform import LAST_FLOAT32_COUNT, conformed, count_from
+from .convert import converted
 from .extent import NO_MEMORY, lacks_memory, span_of
 from .formats.codes import CodedEntry
 from .host_room import check_host_room, host_bytes
-from .masters import left_over, master_value
-from .mend import Member, install, members_of, mended
+from .masters import has_low_bits, left_over, master_value, set_master_value
+from .mend import Member, install, members_of, mended, outgrown
 from .movers import has_host_state, restrain_movers
 
 __all__ = [
@@ -17,9 +18,12 @@ __all__ = [
     "StateError",
     "check_can_be_coded",
     "check_host_room",
+    "check_like",
     "conformed",
+    "converted",
     "count_from",
     "has_host_state",
+    "has_low_bits",
     "host_bytes",
     "install",
     "lacks_memory",
@@ -27,7 +31,9 @@ __all__ = [
     "master_value",
     "members_of",
     "mended",
+    "outgrown",
     "restrain_movers",
     "scheme_for",
+    "set_master_value",
     "span_of",
 ]

@@ -36,6 +36,10 @@ def set_master_value(param: Tensor, entry: Entry, scheme: Scheme, exact: Tensor)
     _reals(dense).copy_(exact)
 
 
+def has_low_bits(param: Tensor, scheme: Scheme) -> bool:
+    return weights.format_for(real_of(param.dtype), scheme) is not None
+
+
 def left_over(param: Tensor, entry: Entry, scheme: Scheme) -> weights.WeightFormat | None:
     """The format of an array from before the model was cast, as by `model.float()`."""
     present = (each for each in weights.formats_of(scheme) if entry.get(each.key) is not None)

@@ -16,6 +16,8 @@ from .conform import conformed
 from .host_room import check_host_room, is_pinned
 from .masters import carry_low_bits, left_over
 
+_NEW_SHAPE = "; after a change of shape, give it new state with optimizer.set_state"
+
 
 class Member(NamedTuple):
     """One of an optimizer's parameters."""
@@ -39,6 +41,12 @@ def members_of(
     return members
 
 
+def outgrown(param: Tensor, entry: Entry, scheme: Scheme) -> Tensor | None:
+    """One of the entry's arrays, if the parameter has had its shape changed under them."""
+    arrays = map(entry.get, (*scheme.elementwise_keys, *scheme.float_keys))
+    return next((a for a in arrays if isinstance(a, Tensor) and a.shape != param.shape), None)
+
+
 def mended(
     members: Sequence[Member], groups: Sequence[Group], state: State
 ) -> list[tuple[Member, Entry]]:
@@ -51,7 +59,8 @@ def mended(
         try:
             entry = conformed(param, state.get(param, {}), scheme)
         except StateError as error:
-            raise refused(groups, number, error) from None
+            is_outgrown = outgrown(param, state.get(param, {}), scheme) is not None
+            raise refused(groups, number, f"{error}{_NEW_SHAPE * is_outgrown}") from None
         while earlier := left_over(param, entry, scheme):
             del entry[earlier.key]
         result.append((member, entry))
