@@ -115,7 +115,9 @@ def test_a_sharded_parameter_is_pruned(world):
     new.grad = torch.ones_like(new)
     optimizer.step()
     expected = torch.full((5, 40), 0.19)
-    torch.testing.assert_close(whole(optimizer.get_state(new)["exp_avg"]), expected, atol=0, rtol=0.02)
+    torch.testing.assert_close(
+        whole(optimizer.get_state(new)["exp_avg"]), expected, atol=0, rtol=0.02
+    )
 
 
 @pytest.mark.parametrize("use_orig_params", [False, True])

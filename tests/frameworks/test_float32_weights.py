@@ -12,7 +12,9 @@ def assert_same(ours, theirs):
 
 
 def assert_has_the_masters(weights, model, optimizer):
-    masters = dict(zip((p for g in optimizer.param_groups for p in g["params"]), optimizer.master_params()))
+    masters = dict(
+        zip((p for g in optimizer.param_groups for p in g["params"]), optimizer.master_params())
+    )
     assert any(not torch.equal(master, param.float()) for param, master in masters.items())
     for name, param in model.named_parameters():
         assert_same(weights[name], masters[param])
