@@ -171,3 +171,9 @@ def cut_like(model: Any, whole: Tensor) -> Any:
     distribute = sys.modules[dtensor_class().__module__].distribute_tensor
     local_only = {"src_data_rank": None} if RELEASE >= (2, 7) else {}
     return distribute(whole, model.device_mesh, model.placements, **local_only)
+
+
+def fsdp2_modules() -> list[Any]:
+    """All that `fully_shard` has been applied to. Nothing leads from a parameter to its module."""
+    home = sys.modules.get("torch.distributed._composable_state")
+    return [each for each in getattr(home, "_module_state_mapping", ()) if hasattr(each, "reshard")]

@@ -120,6 +120,21 @@ def test_a_sharded_parameter_is_pruned(world):
     )
 
 
+@pytest.mark.parametrize("wrap", [sharded, offloaded])
+@pytest.mark.parametrize("world", [2])
+def test_forward_passes_see_the_averages_inside_ema_weights_alone(world, wrap):
+    model, plain = wrap(Transformer()), Transformer()
+    optimizer = fusedopt.AdamW(model.parameters(), lr=0.1, ema_decay=0.9)
+    train(model, optimizer, share=own_share())
+    plain.load_state_dict(fusedopt.float32_state_dict(model, optimizer, average=True))
+    assert_same(list(plain.parameters()), list(map(whole, optimizer.ema_params())))
+    with torch.no_grad():
+        own = model(batch(0))  # FSDP2 leaves the outermost weights gathered.
+        with optimizer.ema_weights():
+            torch.testing.assert_close(model(batch(0)), plain(batch(0)))
+        assert_same(model(batch(0)), own)
+
+
 @pytest.mark.parametrize("use_orig_params", [False, True])
 @pytest.mark.parametrize("world", [2])
 def test_fsdp1_is_refused(world, use_orig_params):

@@ -75,9 +75,18 @@ class FusedOptimizer(Optimizer):
 
     def master_params(self) -> list[Tensor]:
         """Float32 copies of the parameters, in order, with the precision of any master weights."""
+        self._updater.check_own_weights("master_params()")
         self._updater.conveyors.drain()
         members = members_of(self.param_groups, list(map(self._settings, self.param_groups)))
         return [master_value(m.param, self.state.get(m.param, {}), m.scheme) for m in members]
+
+    def ema_params(self) -> list[Tensor]:
+        """The averages themselves, in order. A parameter that has none stands for its own."""
+        return access.ema_params(self)
+
+    def ema_weights(self) -> AbstractContextManager[None]:
+        """The parameters hold their averages in here, and their own bits again afterwards."""
+        return access.ema_weights(self)
 
     def get_state(self, param: Tensor) -> dict[str, Tensor]:
         """Copies of a parameter's state under torch's keys, in float32 whatever the format."""
@@ -120,6 +129,7 @@ class FusedOptimizer(Optimizer):
             self._follow([param_group])
 
     def state_dict(self) -> dict[str, Any]:
+        self._updater.check_own_weights("The optimizer's state_dict()")
         self._updater.conveyors.drain()
         for_any_sharding = _callers.is_distributed_checkpoint()
 
@@ -132,6 +142,7 @@ class FusedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, it keeps the state's dtypes, and changes nothing unless it all fits."""
+        self._updater.check_own_weights("The optimizer's load_state_dict()")
         if not isinstance(state_dict, Mapping):
             raise ValueError(f"a checkpoint is a dict, not a {type(state_dict).__name__}")
         state_dict = dict(state_dict)
@@ -156,6 +167,7 @@ class FusedOptimizer(Optimizer):
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._updater.check_own_weights("A copy or a pickle of the optimizer")
         self._updater.conveyors.drain()
         return checkpoint.marked(Optimizer.__getstate__(self))
 
@@ -239,6 +251,7 @@ class FusedOptimizer(Optimizer):
     @_compat.never_compiled
     def _update(self) -> None:
         updater = self._updater
+        updater.check_own_weights("step()")
         # GradScaler sets both for one call.
         grad_scale: Scalar | None = getattr(self, "grad_scale", None)
         found_inf: Scalar | None = getattr(self, "found_inf", None)

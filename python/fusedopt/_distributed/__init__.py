@@ -1,7 +1,16 @@
 """Shards, collectives, and the wrappers that stand between a model and its optimizer."""
 
 from .collectives import is_distributed
-from .dtensor import gathered, is_dtensor, is_elsewhere, misfit, own_share, placed_like, shard_like
+from .dtensor import (
+    drop_gathered,
+    gathered,
+    is_dtensor,
+    is_elsewhere,
+    misfit,
+    own_share,
+    placed_like,
+    shard_like,
+)
 from .inner import inner, is_wrapper
 from .pieces import check_norms_are_whole, is_fsdp1s
 from .sharding import Shards
@@ -11,6 +20,7 @@ __all__ = [
     "Shards",
     "Unwrapped",
     "check_norms_are_whole",
+    "drop_gathered",
     "gathered",
     "inner",
     "is_distributed",

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .._compat import cut_like, dtensor_class, dtensor_like
+from .._compat import cut_like, dtensor_class, dtensor_like, fsdp2_modules
 
 Mesh = Any  # A DeviceMesh.
 Spec = Any  # A DTensor's `_spec`: its mesh and its placements.
@@ -72,6 +74,16 @@ def gathered(param: Any, shard: Tensor) -> Tensor:
     """On the host: the whole of a tensor that is spread like this DTensor, and has this shard."""
     carried = shard.to(param.device_mesh.device_type).contiguous()  # NCCL cannot reach the host.
     return local(dtensor_like(param, carried).full_tensor()).cpu()
+
+
+def drop_gathered(params: Iterable[Any]) -> None:
+    """Before a write to shards. FSDP2 keeps some weights gathered from one forward to the next."""
+    if not (params := list(filter(is_dtensor, params))):
+        return
+    for module in fsdp2_modules():
+        module.reshard()
+    if any(local(param).is_cpu and param.device_mesh.device_type == "cuda" for param in params):
+        torch.cuda.synchronize()  # Under CPUOffloadPolicy the GPU may still be fetching them.
 
 
 def misfit(value: Any, param: Any) -> str | None:

@@ -24,6 +24,10 @@ RECIPES = {
     "lean-on-host": (fusedopt.AdamW, torch.bfloat16, {**LEAN, "state_device": "cpu"}),
     "lion-on-host": (fusedopt.Lion, torch.float16, {**MASTERS, "state_device": "cpu"}),
     "adagrad": (fusedopt.Adagrad, torch.bfloat16, {**MASTERS, "initial_accumulator_value": 0.5}),
+    "sgd": (fusedopt.SGD, torch.bfloat16, MASTERS),
+    "sgd-dampened": (fusedopt.SGD, torch.float32, {"momentum": 0.9, "dampening": 0.5}),
+    "sgd-int8": (fusedopt.SGD, torch.bfloat16, {**LEAN, "momentum": 0.9}),
+    "adagrad-int8": (fusedopt.Adagrad, torch.float32, {"state_dtype": "int8"}),
     "apex-adam": (FusedAdam, torch.float16, MASTERS),
     "apex-lamb": (FusedLAMB, torch.float32, {}),
 }

@@ -18,6 +18,7 @@ from ..state import (
     conformed,
     converted,
     count_from,
+    master_value,
     mended,
     outgrown,
 )
@@ -37,18 +38,23 @@ def get_state(keeper: Keeper, param: Tensor) -> dict[str, Tensor]:
         param = placed_like(old, shard)
     with refusing("read the state", keeper, member):
         copies = conformed(param, entry, scheme, reuse=lambda *_: None)
+    if scheme.average_key and scheme.average_key not in copies and old is None:
+        copies[scheme.average_key] = master_value(param, entry, scheme)
     return {
         key: copies[key].cpu() if key == scheme.count_key else copies[key]
         for key in _public_keys(scheme)
+        if key in copies
     }
 
 
 def set_state(keeper: Keeper, param: Tensor, values: Mapping[str, Any]) -> None:
     """All values are checked and staged first, and then copied into the tensors that it has."""
     member = member_for(keeper, param)
-    with writing(keeper), refusing("set the state", keeper, member):
+    with writing(keeper, "set_state()"), refusing("set the state", keeper, member):
         _check(keeper, member, values)
         kept, values = _carried_over(member, keeper.state.get(param, {}), values)
+        if (key := member.scheme.average_key) and key in values and key not in kept:
+            kept = {**kept, key: torch.zeros_like(values[key])}  # Or only an update would make it.
         [(_, entry)] = mended([member], keeper.param_groups, {param: kept})
         staged = _staged(member, entry, values)
         master = inner(shard_like(param, values[_MASTER])).clone() if _MASTER in values else None
@@ -72,7 +78,7 @@ def _moment_keys(scheme: Scheme) -> tuple[str, ...]:
 
 
 def _public_keys(scheme: Scheme) -> list[str]:
-    return [key for key in (*_moment_keys(scheme), scheme.count_key) if key]
+    return [key for key in (*_moment_keys(scheme), scheme.average_key, scheme.count_key) if key]
 
 
 def _check(keeper: Keeper, member: Member, values: Mapping[str, Any]) -> None:

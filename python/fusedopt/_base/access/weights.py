@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
-from ..._distributed import gathered, inner, is_dtensor, is_elsewhere, own_share
+from ..._distributed import gathered, inner, is_dtensor, is_elsewhere, own_share, shard_like
 from ..state import Member, check_like, has_low_bits, master_value, mended
-from .keeper import Keeper, keeper_behind
+from .averages import average_of, check_has_averages
+from .keeper import Keeper, all_members, keeper_behind
 from .names import Item, listing_of, values_for
 from .writing import commit, refusing, write_weights, writing
 
@@ -28,12 +29,19 @@ _WIDER = {
 
 
 @torch.no_grad()
-def float32_state_dict(model: torch.nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+def float32_state_dict(
+    model: torch.nn.Module, optimizer: Optimizer, average: bool = False
+) -> dict[str, Any]:
     """A copy of `model.state_dict()` on the host, in float32, with the optimizer's master weights.
 
+    With `average` it has the moving averages of those instead.
     Sharded tensors are gathered whole, so every rank has to call it.
     """
     keeper = keeper_behind(optimizer)
+    if average:
+        check_has_averages(all_members(keeper))
+    else:
+        keeper._updater.check_own_weights("float32_state_dict() without average=True")
     keeper._updater.conveyors.drain()
     listing, items = listing_of(model, keeper)
     result = copy.copy(listing)  # It keeps the order, and the versions that modules load by.
@@ -42,7 +50,7 @@ def float32_state_dict(model: torch.nn.Module, optimizer: Optimizer) -> dict[str
             for name in item.names:
                 del result[name]
         else:
-            result.update(dict.fromkeys(item.names, _exported(keeper, item)))
+            result.update(dict.fromkeys(item.names, _exported(keeper, item, average)))
     return result
 
 
@@ -51,10 +59,10 @@ def load_float32_state_dict(
 ) -> None:
     """Like `model.load_state_dict`, but master weights get the bits that the model cannot hold.
 
-    It changes nothing unless every name and shape fits. Moments and counts stay as they are.
+    It changes nothing unless every name and shape fits. The rest of the state stays as it is.
     """
     keeper = keeper_behind(optimizer)
-    with writing(keeper):
+    with writing(keeper, "load_float32_state_dict()"):
         _, items = listing_of(model, keeper)
         pairs = zip(items, values_for(items, state_dict))
         here = [(item, value) for item, value in pairs if not is_elsewhere(item.value)]
@@ -72,12 +80,15 @@ def load_float32_state_dict(
                 inner(tensor).copy_(own_share(tensor, value))
 
 
-def _exported(keeper: Keeper, item: Item) -> Any:
+def _exported(keeper: Keeper, item: Item, average: bool) -> Any:
     tensor = item.value
     if not isinstance(tensor, Tensor):
         return copy.deepcopy(tensor)
-    shard = inner(tensor).detach().to("cpu", copy=True)
-    if item.member and shard.dtype not in (torch.float64, torch.complex128):
+    kept = average_of(keeper, item.member) if average and item.member else None
+    shard = (
+        inner(tensor if kept is None else shard_like(tensor, kept)).detach().to("cpu", copy=True)
+    )
+    if item.member and kept is None and shard.dtype not in (torch.float64, torch.complex128):
         shard = _master(keeper, item.member, shard)
     shard = shard.to(_WIDER.get(shard.dtype, shard.dtype))
     whole = gathered(tensor, shard) if is_dtensor(tensor) else shard

@@ -25,8 +25,9 @@ from .keeper import Keeper
 
 
 @contextlib.contextmanager
-def writing(keeper: Keeper) -> Iterator[None]:
+def writing(keeper: Keeper, action: str) -> Iterator[None]:
     """State that is made in inference mode, where Lightning validates, could not be set again."""
+    keeper._updater.check_own_weights(action)
     keeper._updater.conveyors.drain()
     with torch.inference_mode(False), torch.no_grad():
         yield

@@ -118,6 +118,7 @@ class Applier:
     def _begin(self, current: Pass) -> _Round:
         """Refuses all that it can before the first update."""
         groups, state, updater = self._owner.param_groups, self._owner.state, self._updater
+        updater.check_own_weights("A backward pass with step_in_backward")
         obstacles.check_options(groups)
         obstacles.check_trainer()
         rates, settings = updater.read_options(self._owner)

@@ -62,6 +62,14 @@ class Updater:
         self.captures = Captures()
         self.conveyors = Conveyors()
         self.overlap = OverlapCheck()
+        self.model_holds_averages = False
+
+    def check_own_weights(self, action: str) -> None:
+        if self.model_holds_averages:
+            raise RuntimeError(
+                f"{action} is refused inside ema_weights(), where the model holds the averages "
+                "in the place of its own weights. Leave that block first. Nothing was changed."
+            )
 
     def warn_once(self, message: str, stacklevel: int = 2) -> None:
         if message not in self._warned:
