@@ -88,6 +88,26 @@ def test_offloaded_shards(mesh, device, name):
     torch.testing.assert_close(shards, wholes, rtol=0, atol=1e-5, check_device=False)
 
 
+@pytest.mark.parametrize("offloads", [False, True])
+def test_float32_weights_and_their_averages(mesh, device, offloads):
+    policy = {"offload_policy": CPUOffloadPolicy(pin_memory=device == "cuda")} if offloads else {}
+    model = sharded(Transformer().to(device, torch.bfloat16), mesh, **policy)
+    optimizer = fusedopt.AdamW(model.parameters(), lr=0.1, master_weights=True, ema_decay=0.9)
+    plain, tokens = Transformer(), batch(0, device=device)
+    fusedopt.load_float32_state_dict(model, optimizer, plain.state_dict())
+    exported = fusedopt.float32_state_dict(model, optimizer)
+    torch.testing.assert_close(exported, plain.state_dict(), rtol=0, atol=0)
+
+    train(model, optimizer, device=device)
+    plain.load_state_dict(fusedopt.float32_state_dict(model, optimizer, average=True))
+    with torch.no_grad():
+        own, expected = model(tokens), plain.to(device, torch.bfloat16)(tokens)
+        with optimizer.ema_weights():
+            averaged = model(tokens)
+        assert abs(averaged - expected) < 0.01 < abs(averaged - own)
+        assert model(tokens) == own
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("hazard", ["offload", "all_reduce_hook"])
 def test_inside_backward_no_gradient_is_read_too_early_or_too_late(mesh, device, hazard):

@@ -52,14 +52,14 @@ def test_it_reads_what_a_float32_run_keeps(recipe, device):
         wide.param_groups[0]["state_dtype"] = None
     step_together(ours, wide)
     before = snapshot(ours)
-    for param, twin in zip(params, params_of(wide)):
-        state = ours.get_state(param)
-        assert state.keys() == wide.state[twin].keys()
-        assert state.pop("step", 3) == 3
-        for key, value in state.items():
-            assert (value.dtype, value.device) == (torch.float32, param.device)
-            assert_near(value, wide.state[twin][key].to(device), 0.1)
-            value.fill_(7)
+    states, expected = list(map(ours.get_state, params)), list(wide.state.values())
+    assert [state.keys() for state in states] == [entry.keys() for entry in expected]
+    assert all(state.pop("step", 3) == 3 for state in states)
+    for key in states[0]:
+        read, kept = (torch.cat([e[key].flatten() for e in each]) for each in (states, expected))
+        assert (read.dtype, read.device) == (torch.float32, params[0].device)
+        assert_near(read, kept.to(device), 0.05)
+        states[-1][key].fill_(7)
     assert snapshot(ours) == before
 
 
@@ -182,6 +182,16 @@ def test_the_count_goes_on_from_the_one_that_is_given(count, device):
     optimizer = stepped(fusedopt.AdamW([param]))
     optimizer.set_state(param, step=count)
     assert int(stepped(optimizer).get_state(param)["step"]) == count + 1
+
+
+def test_a_buffer_that_is_given_to_sgd_is_dampened_as_in_torch(device):
+    params = make_params([5], device)
+    options = {"lr": 0.1, "momentum": 0.9, "dampening": 0.5}
+    ours, theirs = fusedopt.SGD(params, **options), torch.optim.SGD(clones(params), **options)
+    ours.set_state(params[0], momentum_buffer=torch.ones(5))
+    theirs.state[params_of(theirs)[0]]["momentum_buffer"] = torch.ones(5, device=device)
+    step_together(ours, theirs)
+    torch.testing.assert_close(params, params_of(theirs))
 
 
 def test_state_that_is_made_in_inference_mode_can_be_set_again(device):

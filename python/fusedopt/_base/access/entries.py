@@ -54,7 +54,9 @@ def set_state(keeper: Keeper, param: Tensor, values: Mapping[str, Any]) -> None:
         _check(keeper, member, values)
         kept, values = _carried_over(member, keeper.state.get(param, {}), values)
         if (key := member.scheme.average_key) and key in values and key not in kept:
-            kept = {**kept, key: torch.zeros_like(values[key])}  # Or only an update would make it.
+            # Otherwise only an update would make it.
+            zeros = torch.zeros_like(inner(param), dtype=values[key].dtype)
+            kept = {**kept, key: placed_like(param, zeros)}
         [(_, entry)] = mended([member], keeper.param_groups, {param: kept})
         staged = _staged(member, entry, values)
         master = inner(shard_like(param, values[_MASTER])).clone() if _MASTER in values else None
@@ -138,4 +140,6 @@ def _staged(member: Member, entry: Entry, values: Mapping[str, Any]) -> dict[str
         if count >= LAST_FLOAT32_COUNT:
             entry[key] = entry[key].double()
         shards[key] = torch.tensor(count, dtype=torch.float64, device="cpu")
+    elif key and scheme.restarts_count and not arrays.keys().isdisjoint(_moment_keys(scheme)):
+        shards[key] = entry[key].clamp(min=1)  # At 0, SGD would take the buffer for a new one.
     return {key: shard.to(inner(entry[key]), copy=True) for key, shard in shards.items()}
