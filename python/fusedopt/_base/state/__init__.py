@@ -1,6 +1,6 @@
 """A parameter's state: which arrays it has, how they are made, and how they change format."""
 
-from .arrays import StateError, check_can_be_coded, check_like, scheme_for
+from .arrays import AVERAGE, StateError, check_can_be_coded, check_like, scheme_for
 from .conform import LAST_FLOAT32_COUNT, conformed, count_from
 from .convert import converted
 from .extent import NO_MEMORY, lacks_memory, span_of
@@ -11,6 +11,7 @@ from .mend import Member, install, members_of, mended, outgrown
 from .movers import has_host_state, restrain_movers
 
 __all__ = [
+    "AVERAGE",
     "LAST_FLOAT32_COUNT",
     "NO_MEMORY",
     "CodedEntry",
