@@ -43,11 +43,14 @@ def test_the_trainer_starts_from_float32_weights_and_saves_them(named_trainer, t
 def test_fabric(device):
     lightning = pytest.importorskip("lightning")
     fabric = lightning.Fabric(accelerator=device, devices=1)
-    model, weights = Tied().bfloat16(), Tied().requires_grad_().state_dict()
-    optimizer = fusedopt.AdamW(model.requires_grad_().parameters(), master_weights=True)
+    model, weights = Tied().bfloat16(), Tied().state_dict()
+    params = model.requires_grad_().parameters()
+    optimizer = fusedopt.AdamW(params, master_weights=True, ema_decay=0.5)
     model, optimizer = fabric.setup(model, optimizer)
     fusedopt.load_float32_state_dict(model, optimizer, weights)
     assert_same(fusedopt.float32_state_dict(model, optimizer)["head.bias"], weights["head.bias"])
+    with optimizer.ema_weights(), pytest.raises(RuntimeError, match="inside ema_weights"):
+        optimizer.step()
 
 
 def test_a_lightning_modules_own_optimizer():
