@@ -80,7 +80,8 @@ def test_offloaded_shards(mesh, device, name):
     model = sharded(Transformer().to(device), mesh, offload_policy=policy)
     optimizer = trained(model, name, device)
     assert all(
-        entry[optimizer._rule.moments[0].key].to_local().is_cpu for entry in optimizer.state.values()
+        entry[optimizer._rule.moments[0].key].to_local().is_cpu
+        for entry in optimizer.state.values()
     )
     # Not through the mesh, whose collectives cannot reach the CPU.
     shards = [weight.to_local() for weight in optimizer.master_params()]
