@@ -1,7 +1,16 @@
 """Shards, collectives, and the wrappers that stand between a model and its optimizer."""
 
 from .collectives import Span, is_distributed
-from .dtensor import is_dtensor, is_elsewhere, misfit, placed_like, shard_like
+from .dtensor import (
+    drop_gathered,
+    gathered,
+    is_dtensor,
+    is_elsewhere,
+    misfit,
+    own_share,
+    placed_like,
+    shard_like,
+)
 from .inner import inner, is_wrapper
 from .pieces import check_norms_are_whole, is_fsdp1s
 from .sharding import Shards
@@ -12,6 +21,8 @@ __all__ = [
     "Span",
     "Unwrapped",
     "check_norms_are_whole",
+    "drop_gathered",
+    "gathered",
     "inner",
     "is_distributed",
     "is_dtensor",
@@ -19,6 +30,7 @@ __all__ = [
     "is_fsdp1s",
     "is_wrapper",
     "misfit",
+    "own_share",
     "placed_like",
     "shard_like",
 ]
