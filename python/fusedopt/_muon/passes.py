@@ -60,7 +60,8 @@ class Passes:
             entries = [self._accepted.state[job.param] for job in jobs]
             tensors = {"param": list(params), "grad": list(grads)}
             for key in settings[number].scheme.keys:
-                tensors[key] = [inner(each[key]) if key in each else None for each in entries]
+                found = [each.get(key) for each in entries]
+                tensors[key] = [t if t is None or type(t) is Tensor else inner(t) for t in found]
             columns.append(Columns(number, [job.index for job in jobs], tensors))
         update = Update(list(self._accepted.rates), settings, columns=columns)
         assert not update.refusals, "the whole update has accepted these tensors"

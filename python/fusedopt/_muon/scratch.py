@@ -30,7 +30,7 @@ class Scratch:
 
 def cut(tensor: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     """Views of these shapes, which together fill a contiguous tensor."""
-    if shapes and all(shape == shapes[0] for shape in shapes):  # This makes half as many tensors.
+    if shapes and shapes.count(shapes[0]) == len(shapes):  # This makes half as many tensors.
         return list(tensor.view(len(shapes), *shapes[0]).unbind())
     pieces = tensor.view(-1).split_with_sizes(list(map(math.prod, shapes))) if shapes else ()
     return [piece.view(shape) for piece, shape in zip(pieces, shapes)]

@@ -9,6 +9,7 @@ All of it is planned as a list of calls before anything is written.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
@@ -74,7 +75,7 @@ class MuonStages:
                 options = self._options[number] = checked(group, self._warn)
                 cutter = Cutter(options)
                 for index, param in enumerate(params, first):
-                    if param is None or id(param) in self._applied or is_elsewhere(param):
+                    if param is None or id(param) in self._applied:
                         continue
                     if not (has_grad := param.grad is not None) and not param.requires_grad:
                         continue
@@ -82,7 +83,7 @@ class MuonStages:
                         job = job_for(index, number, param, cutter)
                     except ValueError as error:
                         raise refused(self._groups, index, error) from None
-                    if has_grad or job.span:
+                    if (has_grad or job.span) and (job.dense is param or not is_elsewhere(param)):
                         yield job
             first += len(params)
 
@@ -105,8 +106,8 @@ def _stages_of(wave: Wave, scratch: Scratch, passes: Passes) -> Iterator[Stage]:
     products: list[partial[Any]] = []
     for kind, batch in groupby(jobs, attrgetter("kind")):
         alike = list(batch)
-        iteration = Iteration(kind, sum(job.matrices for job in alike), wave.dtype, scratch)
         shapes = [job.shape for job in alike]
+        iteration = Iteration(kind, sum(map(math.prod, shapes)) // kind.size, wave.dtype, scratch)
         directions += cut(iteration.directions, shapes)
         results += cut(iteration.result, shapes)
         products += iteration.calls
