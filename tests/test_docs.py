@@ -16,6 +16,11 @@ SETTINGS = {
 import torch
 model = torch.nn.Linear(4, 4)
 """,
+    "troubleshooting.md": """
+import torch, fusedopt, unittest.mock
+engine, folder = unittest.mock.Mock(), "checkpoint"  # with_deepspeed runs it on a real engine.
+optimizer = fusedopt.AdamW([torch.ones(4)], state_dtype="int8")
+""",
     "distributed.md": """
 import os, torch, fusedopt
 import torch.distributed as dist, torch.distributed.checkpoint as dcp
