@@ -12,10 +12,11 @@ template <class Visitor>
 void for_each_array(Row& row, Visitor visit) {
   const Layout& layout = row.layout;
   if (row.extra) visit(row.extra, kBlockElements * size_of(layout.extra), kWeightArrays);
+  if (row.average) visit(row.average, kBlockElements * sizeof(float), kWeightArrays);
   for (int i = 0; i < layout.moment_count; ++i) {
     visit(row.moments[i], kBlockElements * size_of(layout.moments), kMomentArrays);
   }
-  if (layout.is_coded()) visit(row.moments[2], size_of(DType::kInt64), kMomentArrays);
+  if (layout.is_coded()) visit(row.moments[kHeaderArray], size_of(DType::kInt64), kMomentArrays);
 }
 
 size_t bytes_of(int64_t elements, int64_t per_block) {
@@ -33,7 +34,7 @@ size_t tile_bytes(Row row, int64_t tile_size) {
   for_each_array(row, [&](void*, int64_t per_block, Arrays) {
     total += aligned(bytes_of(tile_size, per_block));
   });
-  return total;
+  return std::max<size_t>(total, 1);  // It is divided by, and plain SGD has no array.
 }
 
 // Puts the row's elements from `first` to `end` at `target`, and returns the room that they take.

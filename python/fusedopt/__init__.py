@@ -9,22 +9,30 @@ if TYPE_CHECKING:
     from . import apex, deepspeed, transformers
     from ._adagrad import Adagrad
     from ._adam import Adam, AdamW
+    from ._base.access import float32_state_dict, load_float32_state_dict
     from ._lamb import LAMB
     from ._lion import Lion
     from ._loader import BackendError
+    from ._muon import Muon, muon_groups
+    from ._sgd import SGD
     from .transformers._call import for_trainer
 
 __version__ = "0.1.0"
 __all__ = [
     "LAMB",
+    "SGD",
     "Adagrad",
     "Adam",
     "AdamW",
     "BackendError",
     "Lion",
+    "Muon",
     "apex",
     "deepspeed",
+    "float32_state_dict",
     "for_trainer",
+    "load_float32_state_dict",
+    "muon_groups",
     "transformers",
 ]
 
@@ -34,8 +42,13 @@ _HOMES = {
     "AdamW": "_adam",
     "LAMB": "_lamb",
     "Lion": "_lion",
+    "SGD": "_sgd",
+    "Muon": "_muon",
+    "muon_groups": "_muon",
     "BackendError": "_loader",
+    "float32_state_dict": "_base.access",
     "for_trainer": "transformers._call",
+    "load_float32_state_dict": "_base.access",
 }
 
 

@@ -143,14 +143,28 @@ def test_every_other_name_trains(named_trainer, name):
     assert logged(trainer, "loss")[-1] < logged(trainer, "loss")[0]
 
 
+def test_muons_names_keep_the_embeddings_with_adamw(named_trainer):
+    trainer = trained(named_trainer("fusedopt_muon_8bit", weight_decay=0.1, adam_beta2=0.98))
+    assert logged(trainer, "loss")[-1] < logged(trainer, "loss")[0]
+    assert type(trainer.optimizer.optimizer) is fusedopt.Muon
+    group_of = {p: group for group in trainer.optimizer.param_groups for p in group["params"]}
+    body = trainer.model.transformer
+    hidden, table, norm = (group_of[m.weight] for m in (body.h[0].mlp.c_fc, body.wte, body.ln_f))
+    assert (hidden.get("use_muon", True), hidden["adjust_lr_fn"]) == (True, "match_rms_adamw")
+    assert (table["use_muon"], table["betas"], table["eps"]) == (False, (0.9, 0.98), 1e-8)
+    assert [group["weight_decay"] for group in (hidden, table, norm)] == [0.1, 0.1, 0]
+    with pytest.raises(ValueError, match="has to see the model"):
+        fusedopt.for_trainer(trainer.args, "Muon")
+    kind, options = fusedopt.for_trainer(trainer.args, "Muon", model=trainer.model)
+    assert len(kind([{"params": list(trainer.model.parameters())}], **options).param_groups) == 2
+
+
 def test_the_names_follow_from_the_exported_classes(monkeypatch):
-    assert {"fusedopt_lamb_offload", "fusedopt_lion", "fusedopt_adagrad"} < choices().keys()
-    for name, base in {"Coded": fusedopt.LAMB, "Plain": fusedopt.Lion}.items():
-        monkeypatch.setitem(vars(fusedopt), name, type(name, (base,), {}))
-    monkeypatch.setattr(fusedopt, "__all__", [*fusedopt.__all__, "Coded", "Plain"])
-    assert choices.__wrapped__().keys() - choices().keys() == {
-        *("fusedopt_coded", "fusedopt_coded_8bit", "fusedopt_coded_offload", "fusedopt_plain")
-    }
+    assert {"fusedopt_lamb_offload", "fusedopt_lion_8bit", "fusedopt_sgd"} < choices().keys()
+    monkeypatch.setitem(vars(fusedopt), "New", type("New", (fusedopt.Lion,), {}))
+    monkeypatch.setattr(fusedopt, "__all__", [*fusedopt.__all__, "New"])
+    added = choices.__wrapped__().keys() - choices().keys()
+    assert added == {"fusedopt_new", "fusedopt_new_8bit", "fusedopt_new_offload"}
 
 
 def test_a_name_is_for_trainer_with_its_options(tmp_path):

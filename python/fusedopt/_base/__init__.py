@@ -2,7 +2,17 @@
 
 from . import floor  # noqa: F401 (First, since the others may not import on an older torch.)
 from .optimizer import FusedOptimizer, Params
-from .options import OPTIONS, options_among
+from .options import OPTIONS, checked, options_among
 from .state import has_host_state
+from .step import Accepted, Stages
 
-__all__ = ["OPTIONS", "FusedOptimizer", "Params", "has_host_state", "options_among"]
+__all__ = [
+    "OPTIONS",
+    "Accepted",
+    "FusedOptimizer",
+    "Params",
+    "Stages",
+    "checked",
+    "has_host_state",
+    "options_among",
+]

@@ -1,7 +1,7 @@
 """The list of update rules."""
 
 import math
-from collections.abc import Container
+from collections.abc import Mapping
 
 from .settings import Moment, Rule
 
@@ -38,7 +38,8 @@ LION = Rule(
     # DeepSpeed's ops move a weight even where the sign is of zero.
     {"beta1": 0.9, "beta2": 0.99, "weight_decay": 0.0, "sign_of_zero": 0.0},
     marks=("betas",),
-    needs_count=False,
+    code_keys=("exp_avg_log_codes",),
+    count_if_unknown=0,
 )
 ADAGRAD = Rule(
     "Adagrad",
@@ -46,12 +47,39 @@ ADAGRAD = Rule(
     # Older releases of DeepSpeed keep the decay out of the numerator.
     {"lr_decay": 0.0, "eps": 1e-10, "weight_decay": 0.0, "decay_in_sum_only": 0.0},
     marks=("eps", "lr_decay"),
+    code_keys=("sum_codes",),
     takes_sparse=True,
+)
+SGD = Rule(
+    "SGD",
+    (Moment("momentum_buffer", switch="momentum", not_at_first="dampening"),),
+    {
+        "momentum": 0.0,
+        "dampening": 0.0,
+        "weight_decay": 0.0,
+        "nesterov": 0.0,
+        "decay_after_momentum": 0.0,  # Apex can keep the decay out of the buffer.
+    },
+    marks=("momentum", "dampening", "nesterov"),
+    code_keys=("momentum_buffer_codes",),
+    count_if_unknown=1,
+    takes_sparse=True,
+)
+MUON = Rule(
+    "Muon",
+    (Moment("momentum_buffer"),),
+    {"momentum": 0.95, "nesterov": 1.0},
+    marks=("momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn"),
+    code_keys=SGD.code_keys,
+    count_if_unknown=0,
+    has_stages=True,
 )
 
 ALL = [rule for rule in list(globals().values()) if isinstance(rule, Rule)]
 
 
-def marked_by(group: Container[str]) -> Rule:
+def marked_by(group: Mapping[str, object]) -> Rule:
     """The rule of a group whose optimizer is not at hand, as in a checkpoint."""
+    if group.get("use_muon") is False:
+        return ADAM
     return max(ALL, key=lambda rule: (sum(mark in group for mark in rule.marks), -len(rule.marks)))

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from ..._engine import Group
-from . import numbers, values
+from . import numbers, polynomials, values
 
 
 class Carried(Enum):
@@ -42,6 +42,7 @@ OPTIONS = {
     "max_grad_norm": Option(None, numbers.norm_limit),
     "maximize": Option(False, values.switch),
     "seed": Option(0, values.seed),
+    "ema_decay": Option(None, numbers.decay, unlisted=(None,)),
     "master_weights": Option(None, values.switch, Carried.UNLESS_GIVEN),
     "master_bits": Option(None, values.master_bits, Carried.UNLESS_GIVEN, unlisted=(None, 32)),
     "state_dtype": Option(None, values.state_dtype, Carried.UNLESS_GIVEN),
@@ -58,6 +59,16 @@ OPTIONS = {
     "eps": _of_some_rules(numbers.not_negative),
     "lr_decay": _of_some_rules(numbers.not_negative),
     "initial_accumulator_value": _of_some_rules(numbers.not_negative),
+    "momentum": _of_some_rules(numbers.not_negative),
+    "dampening": _of_some_rules(numbers.not_negative),
+    "nesterov": _of_some_rules(values.switch),
+    "wd_after_momentum": _of_some_rules(values.switch, False),
+    "ns_coefficients": _of_some_rules(polynomials.coefficients),
+    "ns_steps": _of_some_rules(polynomials.steps),
+    "adjust_lr_fn": _of_some_rules(polynomials.rate_rule),
+    "use_muon": _of_some_rules(values.switch),
+    "flatten": _of_some_rules(values.switch),
+    "row_parts": _of_some_rules(polynomials.parts),
     "always_adapt": _of_some_rules(values.switch),
     "amsgrad": _of_some_rules(values.switch, False),
     "bias_correction": _of_some_rules(values.switch),
@@ -65,6 +76,7 @@ OPTIONS = {
     "eps_inside_sqrt": _of_some_rules(values.switch, False),
     "grad_averaging": _of_some_rules(values.switch, True),
 }
+TENSOR_OPTIONS = {"lr", "betas", "ema_decay"}  # The kernels can read these on a GPU.
 _CHECKS = {name: option.check for name, option in OPTIONS.items()}
 
 

@@ -7,15 +7,16 @@ once the whole update is certain to run.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..._distributed import Shards, Unwrapped
 from ..._engine import (
+    Calls,
     Columns,
+    Conveyors,
     Entry,
     Group,
     Outcome,
@@ -28,14 +29,15 @@ from ..._engine import (
     refused,
 )
 from ..state import NO_MEMORY, Member, lacks_memory, members_of, mended
-from .sparse import TouchedRows, is_sparse
+from .sparse import SparseUpdate, is_sparse
+from .stages import Accepted, Stages
 
 
 class Reading:
     """An update that nothing refuses, and the entries that the state has to take before it runs."""
 
     new_state: Sequence[tuple[Member, Entry]] = ()
-    _sparse: Sequence[TouchedRows] = ()
+    _sparse: Sequence[SparseUpdate] = ()
 
     def __init__(
         self,
@@ -53,15 +55,21 @@ class Reading:
         if self.update.refusals:
             self._mend(groups, state, capturing)
 
+    def accepted(self, state: State, grad_scale: Scalar, conveyors: Conveyors) -> Accepted:
+        if self.new_state:
+            state = {**state, **{member.param: entry for member, entry in self.new_state}}
+        grad_of = self._unwrapped.grad_of if self._unwrapped else lambda _, param: param.grad
+        return Accepted(self._rates, self.settings, state, grad_of, grad_scale, conveyors)
+
     def run(
-        self, found_inf: Scalar | None, ranks: Shards | None, then: Iterable[partial[Any]]
+        self, found_inf: Scalar | None, ranks: Shards | None, then: Calls, stages: Stages | None
     ) -> Outcome:
         self.update.mark_written()
         if self._unwrapped:
             self._unwrapped.mark_written()
         for rows in self._sparse:
             then = *then, *rows.write_back
-        return self.update.run(found_inf, ranks, then)
+        return self.update.run(found_inf, ranks, then, stages.calls if stages else None)
 
     def _read(self, state: State, more: Sequence[Columns] = ()) -> Update:
         if self._unwrapped:
@@ -74,9 +82,9 @@ class Reading:
         for member, refusal in zip(members, refusals):
             if capturing or not is_sparse(member, groups, self.settings):
                 _prepare(member, refusal, groups, capturing)
-        self.new_state = mended(members, groups, state)
+        self.new_state = mended(members, groups, state, for_update=True)
         self._sparse = [
-            TouchedRows(member, entry)
+            SparseUpdate(member, entry, self.settings[member.group].rule)
             for member, entry in self.new_state
             if is_sparse(member, groups, self.settings)
         ]
@@ -86,13 +94,13 @@ class Reading:
             raise refused(groups, number, cause_of(key, fault))
         self.update.add_idle(self._params, state)
 
-    def _set_aside(self, rows: TouchedRows) -> Columns:
-        """In a group of their own, since they are on the device even if their state is not."""
-        number, param, scheme, group = rows.member
+    def _set_aside(self, rows: SparseUpdate) -> Columns:
+        """In a group of their own, since their scheme may differ."""
+        number, param, _, group = rows.member
         self._params = [*self._params]
         self._params[group] = [None if each is param else each for each in self._params[group]]
         self._rates.append(self._rates[group])
-        self.settings.append(self.settings[group]._replace(scheme=scheme._replace(on_host=False)))
+        self.settings.append(self.settings[group]._replace(scheme=rows.scheme))
         return Columns(len(self.settings) - 1, [number], rows.columns)
 
 
