@@ -64,8 +64,8 @@ def classes(ops):
     """DeepSpeed's optimizers by name. Asking for one that came later skips the test."""
     modules = {c.optimizer: sys.modules.get(f"deepspeed.{c.caller}") for c in CONTRACTS}
     # A constructor for the CPU takes a second to learn the vendor, only for a warning.
-    quick = mock.patch("cpuinfo.cpuinfo.get_cpu_info_json", return_value="{}")
-    if before("0.8.2"):  # These do not ask, or cannot do without an answer.
+    quick = mock.patch("cpuinfo.cpuinfo.get_cpu_info_json", return_value='{"vendor_id_raw": ""}')
+    if before("0.6.6"):  # These do not ask, and come without that package.
         quick = contextlib.nullcontext()
     # In old releases FusedAdam and FusedLion need a GPU, but only for a flag that no op reads.
     with quick, mock.patch.object(torch.cuda, "IntTensor", torch.IntTensor):

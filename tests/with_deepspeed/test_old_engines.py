@@ -1,4 +1,4 @@
-"""Unmodified scripts under DeepSpeed before 0.9, as scripts/test-oldest-stacks installs it."""
+"""Unmodified scripts under DeepSpeed before 0.8, as scripts/test-oldest-stacks installs it."""
 
 import json
 import re
@@ -24,8 +24,8 @@ CLASSES = {
 
 @pytest.fixture(autouse=True)
 def _is_old(_deepspeed_installed):
-    if not before("0.9.0"):
-        pytest.skip("test_training.py has the later releases")
+    if not before("0.8.0"):
+        pytest.skip("the program cannot point a later engine at the host")
 
 
 def test_the_engine_trains_with_no_compiler(hooked, device):

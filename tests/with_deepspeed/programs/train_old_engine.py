@@ -1,4 +1,4 @@
-"""Trains a small model with DeepSpeed before 0.9, with its optimizer and then with torch's.
+"""Trains a small model with DeepSpeed before 0.8, with its optimizer and then with torch's.
 
 It knows nothing of fusedopt. Those engines run only on a GPU, so with the argument "cpu" their
 calls into torch.cuda are pointed at the host. The other arguments are names of setups.
