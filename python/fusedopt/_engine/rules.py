@@ -80,6 +80,8 @@ ALL = [rule for rule in list(globals().values()) if isinstance(rule, Rule)]
 
 def marked_by(group: Mapping[str, object]) -> Rule:
     """The rule of a group whose optimizer is not at hand, as in a checkpoint."""
-    if group.get("use_muon") is False:
+    if group.get("use_muon") is not None and not group["use_muon"]:
         return ADAM
+    if group.get("use_muon"):
+        return MUON
     return max(ALL, key=lambda rule: (sum(mark in group for mark in rule.marks), -len(rule.marks)))

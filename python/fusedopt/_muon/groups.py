@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-_OUTPUT_NAMES = {"lm_head", "head", "classifier", "score"}
+# Within a model's blocks, "output" and "fc" are also names of hidden layers.
+_OUTPUT_PATH = re.compile(
+    r"(.*\.)?((?!multi_)\w+_head|head(_dist)?|classifier|score)|(module\.|_orig_mod\.)*(output|fc)"
+)
+_TABLE_NAME = re.compile(r"embed|_emb|bias|token[^.]*$|\.a_log$")
 
 
 def muon_groups(model: nn.Module) -> list[dict[str, Any]]:
@@ -19,12 +25,17 @@ def muon_groups(model: nn.Module) -> list[dict[str, Any]]:
         raise TypeError(f"muon_groups takes the model itself, not a {type(model).__name__}")
     kept_out = {id(param) for layer in _output_layers(model) for param in layer.parameters()}
     flattened = set()
-    for path, module in model.named_modules():
-        for name, param in module.named_parameters(recurse=False):
-            if not _is_hidden_matrix(module, f"{path.rpartition('.')[2]}.{name}".lower(), param):
-                kept_out.add(id(param))
-            elif isinstance(module, (nn.Conv1d, nn.ConvTranspose1d)):
-                flattened.add(id(param))
+    modules = dict(model.named_modules())
+    for full_name, param in _named_parameters(modules):
+        # A weight under weight_norm or the like belongs to the layer that has been given that.
+        path, _, name = re.sub(
+            r"parametrizations\.(\w+)\.original\d*$", r"\1", full_name
+        ).rpartition(".")
+        module = modules[path]
+        if not _is_hidden_matrix(module, f"{path.rpartition('.')[2]}.{name}".lower(), param):
+            kept_out.add(id(param))
+        elif isinstance(module, (nn.Conv1d, nn.ConvTranspose1d)):
+            flattened.add(id(param))
     trained = [param for param in model.parameters() if param.requires_grad]
     hidden = [param for param in trained if id(param) not in kept_out]
     groups: list[dict[str, Any]] = [
@@ -35,21 +46,23 @@ def muon_groups(model: nn.Module) -> list[dict[str, Any]]:
     return [group for group in groups if group["params"]]
 
 
+def _named_parameters(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Tensor]]:
+    """A tied one comes under each of its names."""
+    for path, module in modules.items():
+        yield from module.named_parameters(path, recurse=False)
+
+
 def _is_hidden_matrix(module: nn.Module, name: str, param: Tensor) -> bool:
     """`name` has the module's own name, and the parameter's."""
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) or "Norm" in type(module).__name__:
         return False
-    is_table = "embed" in name or "_emb" in name or "token" in name.rpartition(".")[2]
-    return _is_matrix(param) and not (is_table or "bias" in name or param.is_complex())
-
-
-def _is_matrix(param: Tensor) -> bool:
-    return sum(size > 1 for size in param.shape) >= 2
+    is_matrix = sum(size > 1 for size in param.shape) >= 2 and not param.is_complex()
+    return is_matrix and not _TABLE_NAME.search(name)
 
 
 def _output_layers(model: nn.Module) -> list[nn.Module]:
     modules = dict(model.named_modules())
-    found = [each for path, each in modules.items() if path.rpartition(".")[2] in _OUTPUT_NAMES]
+    found = [each for path, each in modules.items() if _OUTPUT_PATH.fullmatch(path)]
     for module in modules.values():
         if hasattr(type(module), "get_output_embeddings"):  # As Hugging Face's models have.
             layer = module.get_output_embeddings()

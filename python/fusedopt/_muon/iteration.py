@@ -19,6 +19,7 @@ from .scratch import Scratch, room_for
 
 # Q magnifies the rounding errors of R, and grows by a in each step. Beyond this, R is formed anew.
 _MOST_GROWTH, _LONGEST_RUN = 45.0, 3
+_THIN = 128  # With so few rows those errors do not average out, and a run is one step shorter.
 # X and R are kept this much larger than they are, or a large matrix would be subnormal in fp16.
 _LIFT = 64.0
 _LEAST_NORM = 1e-15  # Below it, squares have underflowed.
@@ -56,7 +57,7 @@ class Iteration:
         # Staying with the squares saves work only on an oblong. And on the CPU, a setting of
         # torch's can have float32 multiplied as bf16.
         stays = 2 * kind.size > 3 * kind.side**2 and (x.is_cuda or dtype != torch.float32)
-        runs = list(_runs(kind.polynomials, _LONGEST_RUN if stays else 1))
+        runs = list(_runs(kind.polynomials, _LONGEST_RUN - (kind.side <= _THIN) if stays else 1))
         for number, run in enumerate(runs, start=1):
             q = self._factor(self._wide(x), run)
             scale = kind.gain / _LIFT if number == len(runs) else 1.0

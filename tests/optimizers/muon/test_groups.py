@@ -34,9 +34,27 @@ def test_the_last_layer_of_a_plain_model_is_its_output():
 
 def test_tables_that_are_plain_parameters_stay_out():
     model = nn.ModuleDict({"head": nn.Linear(4, 2), "hidden": nn.Linear(4, 4)})
-    for name, shape in {"pos_embed": (1, 5, 4), "cls_token": (1, 2, 4), "scale": (4, 1, 1)}.items():
+    for name, shape in {
+        "pos_embed": (1, 5, 4),
+        "cls_token": (1, 2, 4),
+        "scale": (4, 1, 1),
+        "A_log": (4, 4),
+    }.items():
         model.register_parameter(name, nn.Parameter(torch.ones(shape)))
     assert sorted_names(model)["muon"] == ["hidden.weight"]
+
+
+@pytest.mark.parametrize("name", ["output", "fc", "value_head", "head_dist"])
+def test_an_output_layer_is_known_by_its_name_wherever_it_is_registered(name):
+    block = nn.ModuleDict({each: nn.Linear(4, 4, bias=False) for each in ("fc", "output")})
+    model = nn.ModuleDict({name: nn.Linear(4, 9, bias=False), "block": block})
+    assert sorted_names(model)["adamw"] == [f"{name}.weight"]
+
+
+def test_a_convolution_under_a_parametrization_is_flattened():
+    convolution = nn.utils.parametrizations.spectral_norm(nn.Conv1d(4, 4, 3))
+    found = sorted_names(nn.Sequential(convolution, nn.Linear(4, 4)))
+    assert found["flatten"] == ["0.parametrizations.weight.original"]
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

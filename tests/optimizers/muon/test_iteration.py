@@ -59,6 +59,13 @@ def test_it_is_no_less_accurate_than_torchs(device, name, shape, is_polar):
     )
 
 
+@pytest.mark.parametrize("shape", [(4, 64), (8, 1024)], ids=str)
+def test_and_on_thin_matrices_that_are_nearly_of_rank_1(device, shape):
+    for _ in range(40):
+        noise = 10 ** (-2 * torch.rand(1)) * torch.randn(shape)
+        check((torch.randn(shape[0], 1) * torch.randn(shape[1]) + noise).to(device))
+
+
 @pytest.mark.parametrize("shape", [(200, 200), (150, 400), (400, 150)], ids=str)
 @pytest.mark.parametrize("name", ["gaussian", "1/k^2", "rank 1"])
 def test_and_so_it_is_in_bands(device, monkeypatch, name, shape):

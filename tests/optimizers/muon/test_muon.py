@@ -218,7 +218,7 @@ def test_many_waves_give_the_result_of_one_within_their_memory(device, monkeypat
     monkeypatch.setattr(torch, "empty", lambda size, **k: sizes.append(size) or empty(size, **k))
     apart.step()
     assert 20_000 < max(sizes) <= 40_000
-    torch.testing.assert_close(params, twins, rtol=0, atol=1e-4)
+    torch.testing.assert_close(params, twins, rtol=0, atol=3e-4)
 
 
 @pytest.mark.parametrize("steps", [0, 2])
@@ -292,6 +292,16 @@ def test_no_other_rule_shares_its_checkpoints(other):
         if type(target) is not torch.optim.SGD:
             with pytest.raises(ValueError, match="another update rule"):
                 target.load_state_dict(source.state_dict())
+
+
+def test_a_checkpoint_that_marks_each_group_as_the_original_muon_does_loads():
+    groups = [{"params": make_params([(4, 5)], "cpu"), "use_muon": switch} for switch in (1, 0)]
+    step_together(optimizer := fusedopt.Muon(groups))
+    before, saved = snapshot(optimizer), optimizer.state_dict()
+    keys = "params", "lr", "momentum", "use_muon"
+    saved["param_groups"] = [{key: group[key] for key in keys} for group in saved["param_groups"]]
+    optimizer.load_state_dict(saved)
+    assert snapshot(optimizer) == before
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,10 @@ def translated(entry: Entry, rule: Rule, saved: Group) -> Entry:
     if len(numbers) != len(keys):
         raise StateError(f"its state has the {len(numbers)} moments of another update rule")
     if len(numbers) == 1 and (theirs := _rule_with_one_moment(saved)) not in (rule.name, None):
-        raise StateError(f"its state belongs to another update rule, bitsandbytes' {theirs}")
+        cause = f"its state belongs to another update rule, bitsandbytes' {theirs}"
+        if (theirs, rule.name) == ("Lion", "SGD"):
+            cause += ". Their SGD with dampening looks the same; for that, set betas[1] to 0"
+        raise StateError(cause)
     moments = [_moment(entry, number) for number in numbers]
     if len(numbers) == 2 and entry["state2"].dtype == torch.uint8 and "betas" in saved:
         beta1, beta2 = map(float, saved["betas"])

@@ -17,6 +17,15 @@ STALE_GRAPH = (
     "a CUDA graph captured state or options that this optimizer has now replaced. Its replays "
     "would go on with the old ones, so capture it again"
 )
+_READ_BY_STAGES = (
+    "weight_decay",
+    "eps",
+    "ns_coefficients",
+    "ns_steps",
+    "adjust_lr_fn",
+    "flatten",
+    "row_parts",
+)
 
 
 def check_capturable(groups: Sequence[Group]) -> None:
@@ -86,7 +95,8 @@ class Captures:
 def _constants(group: Group, settings: Settings) -> object:
     """What a capture bakes into its graph."""
     numbers = [None if isinstance(n, Tensor) else n for n in (group["lr"], *settings.numbers)]
-    return numbers, settings.scheme
+    of_stages = [group.get(name) for name in _READ_BY_STAGES] if settings.rule.has_stages else []
+    return numbers, settings.scheme, of_stages
 
 
 @torch.no_grad()
