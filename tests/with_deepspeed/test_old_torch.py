@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(RELEASE >= (1, 13), reason="needs a torch before
 FLOOR = r"classes need torch 1\.13 or later, and this is 1\..*fusedopt\.deepspeed enable"
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW", "LAMB", "Lion", "Adagrad"])
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "LAMB", "Lion", "Adagrad", "SGD", "Muon"])
 def test_a_class_names_its_floor_and_the_hook(name):
     with pytest.raises(ImportError, match=FLOOR):
         getattr(fusedopt, name)
