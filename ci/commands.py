@@ -155,9 +155,14 @@ def upload(matrix: Matrix, options: Namespace) -> None:
         files = _release_files(matrix, options)
     if not files:
         print("nothing has been released")
-    elif waiting := pypi.upload(pypi.connect(), matrix, files):
+        return
+    left = pypi.upload(pypi.connect(), matrix, files)
+    if left.too_late:
+        closed = "PyPI takes no new file for a release that it has had for 14 days."
+        print(f"{closed} These stay on GitHub alone:", *left.too_late, sep="\n  ")
+    if waiting := left.waiting:
         print(f"PyPI's limits leave {len(waiting)} projects for a later run: {', '.join(waiting)}")
-    else:
+    elif not left.too_late:
         print(f"PyPI has all {len(files)} files")
 
 

@@ -79,7 +79,8 @@ jobs:
         with:
           persist-credentials: false
       # The index links to the assets of every release, so that old versions stay installable.
-      - run: gh api --paginate --slurp "repos/$GITHUB_REPOSITORY/releases" >releases.json
+      # Each release comes with all of its assets, so a larger page could time out.
+      - run: gh api --paginate --slurp "repos/$GITHUB_REPOSITORY/releases?per_page=2" >releases.json
         env:
           GH_TOKEN: ${{ github.token }}
       - run: ci/factory index --releases releases.json

@@ -1,7 +1,7 @@
 """Fills a draft release one file at a time, and makes it public once it is whole."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from packaging.version import Version
@@ -9,6 +9,9 @@ from packaging.version import Version
 from ci import FactoryError
 from ci.publish.assets import Asset
 from ci.publish.github_api import RETRIES, Interrupted, Repository, backoff
+
+# Each release is listed with all of its hundreds of assets, and GitHub gives up on a large page.
+RELEASES_IN_A_PAGE = 2
 
 
 def publish(repository: Repository, version: str, files: Sequence[Asset]) -> None:
@@ -42,17 +45,22 @@ def is_public_and_empty(repository: Repository, version: str) -> bool:
 
 def released_assets(repository: Repository) -> list[Asset]:
     """The files of the latest public release, and of the latest that is no prerelease."""
-    public = [release for release in repository.listing("/releases") if not release["draft"]]
-    final = [release for release in public if not release["prerelease"]]
-    return [
-        Asset.of_github(asset)
-        for release in {each["id"]: each for each in final[:1] + public[:1]}.values()
-        for asset in _assets(repository, release)
-    ]
+    latest: list[dict[str, Any]] = []
+    for release in (each for each in _releases(repository) if not each["draft"]):
+        if not release["prerelease"]:
+            latest.insert(0, release)
+            break
+        latest = latest or [release]
+    return [Asset.of_github(asset) for each in latest for asset in _assets(repository, each)]
+
+
+def _releases(repository: Repository) -> Iterator[dict[str, Any]]:
+    """The newest comes first."""
+    return repository.listing("/releases", RELEASES_IN_A_PAGE)
 
 
 def _find(repository: Repository, version: str) -> dict[str, Any] | None:
-    releases = repository.listing("/releases")  # Asking by the tag would miss a draft.
+    releases = _releases(repository)  # Asking by the tag would miss a draft.
     return next((each for each in releases if each["tag_name"] == f"v{version}"), None)
 
 
@@ -67,7 +75,8 @@ def _draft(repository: Repository, version: str) -> dict[str, Any]:
 def _make_public(repository: Repository, release: dict[str, Any], files: Sequence[Asset]) -> None:
     if missing := _clear_out(repository, release, files):
         raise Interrupted(f"GitHub did not keep {missing[0].filename} as it was sent")
-    fields = {"draft": False, "prerelease": Version(release["tag_name"]).is_prerelease}
+    tag = release["tag_name"]  # A draft that is updated without its tag can lose it.
+    fields = {"tag_name": tag, "draft": False, "prerelease": Version(tag).is_prerelease}
     repository.write("PATCH", release["url"], json=fields)
 
 

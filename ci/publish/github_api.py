@@ -38,8 +38,8 @@ class Repository:
         response = self._send("GET", self.url + path)
         return None if response.status_code == HTTPStatus.NOT_FOUND else _checked(response).json()
 
-    def listing(self, path: str) -> Iterator[dict[str, Any]]:
-        url: str | None = f"{self.url}{path}?per_page=100"
+    def listing(self, path: str, page_size: int = 100) -> Iterator[dict[str, Any]]:
+        url: str | None = f"{self.url}{path}?per_page={page_size}"
         while url:
             response = _checked(self._send("GET", url))
             yield from response.json()

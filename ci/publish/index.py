@@ -17,6 +17,8 @@ from ci.matrix import Distribution, Matrix, Target, generated
 from ci.publish import site
 from ci.publish.assets import Asset
 
+_Anchor = tuple[str, dict[str, str]]  # its text, and its attributes
+
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=True,
@@ -73,15 +75,17 @@ def serve(folder: Path) -> Iterator[str]:
 
 
 def _pages(matrix: Matrix, wheels: Sequence[Asset]) -> dict[str, str]:
-    def listing(title: str, anchors: list[tuple[str, str]]) -> str:
+    def listing(title: str, anchors: list[_Anchor]) -> str:
         return _TEMPLATES.get_template("simple.html").render(title=title, anchors=anchors)
 
-    def anchor(wheel: Asset) -> tuple[str, str]:
-        return wheel.filename, f"{wheel.url}#sha256={wheel.sha256}"
+    def anchor(wheel: Asset, folder: str = "") -> _Anchor:
+        url = f"{folder}{wheel.url}#sha256={wheel.sha256}"
+        # Told to exclude newer files, uv also leaves out those that have no time.
+        time = f"{wheel.uploaded:%Y-%m-%dT%H:%M:%SZ}"
+        return wheel.filename, {"href": url, "data-upload-time": time}
 
-    def anchor_from_afar(wheel: Asset) -> tuple[str, str]:
-        text, url = anchor(wheel)
-        return text, f"../simple/{wheel.project}/{url}" if wheel.file else url
+    def anchor_from_afar(wheel: Asset) -> _Anchor:
+        return anchor(wheel, f"../simple/{wheel.project}/" if wheel.file else "")
 
     projects = sorted({wheel.project for wheel in wheels})
     pages = {
@@ -90,7 +94,8 @@ def _pages(matrix: Matrix, wheels: Sequence[Asset]) -> dict[str, str]:
         )
         for name in projects
     }
-    pages["simple/index.html"] = listing("Projects", [(name, f"{name}/") for name in projects])
+    folders = [(name, {"href": f"{name}/"}) for name in projects]
+    pages["simple/index.html"] = listing("Projects", folders)
     pages["wheels/index.html"] = listing("All wheels", list(map(anchor_from_afar, wheels)))
 
     # The page offers what is here, which can be less than the matrix has.

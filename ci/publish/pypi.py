@@ -5,9 +5,10 @@ PyPI's own listings are the only record of progress, so a scheduled job can carr
 
 import hashlib
 import os
+import re
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from http import HTTPStatus
 from pathlib import Path
@@ -29,6 +30,15 @@ NEW_PROJECTS_A_DAY = 4
 
 _DAY_SECONDS = 24 * 3600
 _SECONDS_BETWEEN_UPLOADS = 1
+_CLOSED_RELEASE = re.compile(r"releases older than \d+ days")  # in PyPI's refusal
+
+
+@dataclass
+class Remainder:
+    """What PyPI still lacks after a run in which nothing went wrong."""
+
+    waiting: list[str] = field(default_factory=list)  # projects that a later run will create
+    too_late: list[str] = field(default_factory=list)  # files that PyPI will never take
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,10 @@ class _Project:
 
 
 class _TooManyRequests(Exception):
+    pass
+
+
+class _ReleaseClosed(Exception):
     pass
 
 
@@ -56,8 +70,7 @@ def connect() -> Repository:
         raise FactoryError(f"set TWINE_PASSWORD to a PyPI token: {error}") from None
 
 
-def upload(pypi: Repository, matrix: Matrix, files: Sequence[Asset]) -> list[str]:
-    """Returns the projects that have to wait for a later run."""
+def upload(pypi: Repository, matrix: Matrix, files: Sequence[Asset]) -> Remainder:
     # `fusedopt` goes first, as every pair needs it, and then the newest torch.
     order = [PROJECT, *(pair.name for pair in reversed(matrix.pairs()))]
     present = {asset.project for asset in files}
@@ -68,26 +81,26 @@ def upload(pypi: Repository, matrix: Matrix, files: Sequence[Asset]) -> list[str
         time.time() - project.created < _DAY_SECONDS for project in projects.values() if project
     )
 
-    waiting: list[str] = []
+    left = Remainder()
     failures: list[str] = []
     for name, project in projects.items():
-        if (project is None and allowance <= 0) or PROJECT in waiting:
-            waiting.append(name)
+        if (project is None and allowance <= 0) or PROJECT in left.waiting:
+            left.waiting.append(name)
             continue
         allowance -= project is None
         try:
-            for asset in (asset for asset in files if asset.project == name):
-                _upload_if_missing(pypi, project.hashes if project else {}, asset)
+            its_files = [asset for asset in files if asset.project == name]
+            left.too_late += _complete(pypi, project.hashes if project else {}, its_files)
         except _TooManyRequests:
             allowance = 0
-            waiting.append(name)
+            left.waiting.append(name)
         except FactoryError as error:
             if name == PROJECT:
                 raise FactoryError(f"{error}\nNo pair was tried, as each needs {PROJECT}") from None
             failures.append(str(error))
     if failures:
         raise FactoryError("\n".join(failures))
-    return waiting
+    return left
 
 
 def _look_up(pypi: Repository, name: str) -> _Project | None:
@@ -104,11 +117,23 @@ def _look_up(pypi: Repository, name: str) -> _Project | None:
     return _Project(hashes, min(times, default=0))
 
 
-def _upload_if_missing(pypi: Repository, hashes: dict[str, str], asset: Asset) -> None:
-    if asset.filename in hashes:
-        if hashes[asset.filename] != asset.sha256:
+def _complete(pypi: Repository, hashes: dict[str, str], files: Sequence[Asset]) -> list[str]:
+    """Uploads what one project lacks, and returns the files for which it is too late."""
+    closed = set()
+    for asset in files:
+        if hashes.get(asset.filename, asset.sha256) != asset.sha256:
             raise FactoryError(f"PyPI has other bytes as {asset.filename}; release a new version")
-        return
+        if asset.filename not in hashes and asset.version not in closed:
+            try:
+                _send(pypi, asset)
+            except _ReleaseClosed:
+                closed.add(asset.version)
+            else:
+                hashes = {**hashes, asset.filename: asset.sha256}
+    return [asset.filename for asset in files if asset.filename not in hashes]
+
+
+def _send(pypi: Repository, asset: Asset) -> None:
     with TemporaryDirectory() as scratch:
         file = asset.file or _fetch(asset, Path(scratch))
         time.sleep(_SECONDS_BETWEEN_UPLOADS)
@@ -119,6 +144,8 @@ def _upload_if_missing(pypi: Repository, hashes: dict[str, str], asset: Asset) -
     if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
         raise _TooManyRequests
     if response.status_code != HTTPStatus.OK:
+        if _CLOSED_RELEASE.search(f"{response.reason} {response.text}"):
+            raise _ReleaseClosed
         raise FactoryError(
             f"PyPI refused {asset.filename}: {response.status_code} {response.reason}"
         )

@@ -22,6 +22,9 @@ class Clock:
     def sleep(self, seconds):
         self.now += seconds
 
+    def stamp(self):
+        return datetime.fromtimestamp(self.now, UTC).isoformat().replace("+00:00", "Z")
+
 
 @contextmanager
 def serving(service):
@@ -65,6 +68,7 @@ class GitHub:
         self.writes, self.refusals, self.uploads = [], 0, []
         self.mishap = lambda number: None  # what goes wrong with that upload
         self.held_when_published = None
+        self.most_assets_in_a_page = 2000  # made up: GitHub's limit is one of time
 
     def answer(self, method, path, query, headers, body):
         if path.startswith("download/"):
@@ -88,14 +92,16 @@ class GitHub:
             case "GET", ["git", "ref", "tags", tag] if tag in self.tags:
                 return 200, {}
             case "GET", ["releases"]:
-                return self._page(path, query, self.releases)
+                page = self._page(path, query, self.releases)
+                listed = sum(len(self.assets[each["id"]]) for each in page[1])
+                return page if listed <= self.most_assets_in_a_page else (504, {})
             case "GET", ["releases", release, "assets"]:
                 return self._page(path, query, self.assets[int(release)])
             case "POST", ["releases"]:
                 return 201, self.create(**json.loads(body))
             case "PATCH", ["releases", release]:
                 (found,) = (each for each in self.releases if each["id"] == int(release))
-                found.update(json.loads(body))
+                found.update({"tag_name": f"untagged-{release}", **json.loads(body)})
                 self.held_when_published = [each["name"] for each in self.assets[int(release)]]
                 return 200, found
             case "POST", ["releases", release, "assets"]:
@@ -131,6 +137,7 @@ class GitHub:
             {
                 "id": number,
                 "name": name,
+                "created_at": self.clock.stamp(),
                 "url": f"{self.url}/{path}/{number}",
                 "browser_download_url": f"{self.url}/download/{number}",
                 "state": "starter" if mishap == "bad gateway" else "uploaded",
@@ -144,6 +151,7 @@ class PyPI:
     def __init__(self, clock):
         self.clock, self.projects, self.creations = clock, {}, []
         self.refusals, self.owned_by_others = 0, set()
+        self.releases = {}  # when each version of each project got its first file
 
     def answer(self, method, path, query, headers, body):
         if method == "GET":
@@ -166,8 +174,12 @@ class PyPI:
         files = self.projects.setdefault(name, [])
         if any(file["filename"] == filename for file in files):
             return 400, {}
+        began = self.releases.setdefault((name, fields["version"].get_payload()), self.clock.now)
+        if self.clock.now - began > 14 * DAY:
+            self.refusals += 1
+            return 400, b"Uploading new files to releases older than 14 days is not allowed."
         digest = hashlib.sha256(fields["content"].get_payload(decode=True)).hexdigest()
-        uploaded = datetime.fromtimestamp(self.clock.now, UTC).isoformat().replace("+00:00", "Z")
+        uploaded = self.clock.stamp()
         files.append({"filename": filename, "hashes": {"sha256": digest}, "upload-time": uploaded})
         return 200, {}
 

@@ -5,9 +5,20 @@ def test_the_whole_matrix_goes_up_within_the_limits_and_is_public_only_then(worl
     files = world.build(whole=True)
     assert world.run("publish") == 0
     (release,) = world.github.releases
-    assert (release["draft"], release["prerelease"]) == (False, False)
+    assert (release["tag_name"], release["draft"], release["prerelease"]) == ("v1.0", False, False)
     assert sorted(world.github.held_when_published) == sorted(world.github.uploads) == files
     assert world.github.refusals == 0
+
+
+def test_many_large_releases_do_not_make_a_listing_time_out(world):
+    for number in range(12):
+        earlier = world.github.create(tag_name=f"v0.{number}", draft=False)
+        world.github.assets[earlier["id"]] += [{"name": "notes.pdf"}] * 500
+    files = world.build()
+    assert world.run("publish") == 0
+    assert sorted(world.github.held_when_published) == files
+    assert world.run("upload", "--released") == 0
+    assert "fusedopt" in world.pypi.projects
 
 
 def test_a_limit_is_waited_out(world):

@@ -3,8 +3,10 @@ import os
 import shutil
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import pytest
+from uv import find_uv_bin
 
 from ci import FactoryError
 from ci.__main__ import main
@@ -49,7 +51,7 @@ def listing(folder, *releases):
 
 def release(name, *, draft=False, url="https://example.org/wheel", digest="sha256:abc"):
     asset = {"name": name, "browser_download_url": url, "digest": digest}
-    return {"draft": draft, "assets": [asset]}
+    return {"draft": draft, "assets": [{**asset, "created_at": "2026-03-04T05:06:07Z"}]}
 
 
 @pytest.mark.parametrize("source", ["--index-url={}/simple/", "--no-index --find-links={}/wheels/"])
@@ -57,6 +59,18 @@ def test_pip_finds_a_pair_and_what_it_needs(site, wheelhouse, tmp_path, source):
     result = download(site, tmp_path / "got", source)
     assert result.returncode == 0, result.stderr
     assert sorted(os.listdir(tmp_path / "got")) == sorted(os.listdir(wheelhouse))
+
+
+@pytest.mark.parametrize(("limit", "found"), [("2026-03-05", True), ("2026-03-03", False)])
+def test_uv_can_exclude_newer_wheels(tmp_path, shipped, wheelhouse, limit, found):
+    for wheel in wheelhouse.iterdir():
+        os.utime(wheel, (0, datetime(2026, 3, 4, tzinfo=UTC).timestamp()))
+    index.write(shipped, index.wheelhouse_links(wheelhouse), tmp_path / "site")
+    with index.serve(tmp_path / "site") as url:
+        command = [find_uv_bin(), "pip", "compile", "-", f"--default-index={url}/simple/"]
+        command += [f"--exclude-newer={limit}", f"--python={sys.executable}", "--no-cache"]
+        result = subprocess.run(command, input="fusedopt", env={}, capture_output=True, text=True)
+    assert ("fusedopt==1.0" in result.stdout) == found, result.stderr
 
 
 def test_pip_refuses_a_wheel_that_was_altered(site, tmp_path):
@@ -131,7 +145,8 @@ def test_every_published_release_is_linked_as_text(tmp_path, shipped):
     )
     index.write(shipped, index.release_links(releases), tmp_path / "site")
     page = (tmp_path / "site/simple/fusedopt/index.html").read_text()
-    assert '"https://example.org/wheel#sha256=abc">fusedopt-1.0-py3-none-any.whl<' in page
+    link = '"https://example.org/wheel#sha256=abc" data-upload-time="2026-03-04T05:06:07Z"'
+    assert f"{link}>fusedopt-1.0-py3-none-any.whl<" in page
     assert "fusedopt-2.0" in page
     assert "fusedopt-3.0" not in page
     assert "<script>" not in page

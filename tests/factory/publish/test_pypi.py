@@ -43,6 +43,24 @@ def test_a_prerelease_does_not_strand_the_release_before_it(world):
     assert world.pypi.filenames == sorted(files)
 
 
+@pytest.mark.parametrize(("name", "lost"), [("fusedopt", 2), ("fusedopt-cu118-torch25", 1)])
+def test_a_release_that_pypi_has_closed_is_named_and_holds_up_nothing(world, capsys, name, lost):
+    files = world.build()
+    assert world.run("publish") == world.run("upload", "--released") == 0
+    missing = [file["filename"] for file in world.pypi.projects[name]]
+    world.pypi.projects[name].clear()
+    world.clock.sleep(15 * DAY)
+    files += world.build("1.1rc1")
+    assert world.run("publish") == 0
+    capsys.readouterr()
+
+    assert world.run("upload", "--released") == 0
+    said = capsys.readouterr().out
+    assert "for 14 days. These stay on GitHub alone:" in said
+    assert (said.split()[-lost:], world.pypi.refusals) == (missing, 1)
+    assert world.pypi.filenames == sorted(set(files) - set(missing))
+
+
 def test_a_draft_is_not_uploaded(world):
     world.build()
     world.github.mishap = lambda number: "bad gateway" if number > 2 else None
