@@ -59,7 +59,8 @@ toolkits:
     ptx: [compute_90]
     aarch64:
       gcc: "14.3"
-      archs: [sm_75, sm_80, sm_90, sm_100, sm_120]
+      # sm_87 is Jetson Orin, which the runtime for Arm servers serves from this CUDA on.
+      archs: [sm_75, sm_80, sm_87, sm_90, sm_100, sm_120]
 
 # The `fusedopt` wheel. It is built for every Python that a pair uses.
 base: {cuda: "12.9", glibc: "2.17", aarch64: true}
@@ -105,29 +106,34 @@ pairs:
   - {torch: "2.5", cuda: "12.4"}
   - {torch: "2.6", cuda: "11.8"}
   - {torch: "2.6", cuda: "12.4"}
-  - {torch: "2.6", cuda: "12.6", cxx11_abi: true, glibc: "2.28"}
+  - {torch: "2.6", cuda: "12.6", cxx11_abi: true, glibc: "2.28", aarch64: true}
   - {torch: "2.7", cuda: "11.8"}
   - {torch: "2.7", cuda: "12.6"}
-  - {torch: "2.7", cuda: "12.8"}
+  - {torch: "2.7", cuda: "12.8", aarch64: true}
   - {torch: "2.8", cuda: "12.6"}
   - {torch: "2.8", cuda: "12.8"}
-  - {torch: "2.8", cuda: "12.9"}
-  - {torch: "2.9", cuda: "12.6"}
-  - {torch: "2.9", cuda: "12.8"}
+  - {torch: "2.8", cuda: "12.9", aarch64: true}
+  - {torch: "2.9", cuda: "12.6", aarch64: true}
+  - {torch: "2.9", cuda: "12.8", aarch64: true}
+  - {torch: "2.9", cuda: "12.9", aarch64: true}
   - {torch: "2.9", cuda: "13.0", aarch64: true}
-  - {torch: "2.10", cuda: "12.6"}
-  - {torch: "2.10", cuda: "12.8"}
+  - {torch: "2.10", cuda: "12.6", aarch64: true}
+  - {torch: "2.10", cuda: "12.8", aarch64: true}
+  - {torch: "2.10", cuda: "12.9", aarch64: true}
   - {torch: "2.10", cuda: "13.0", aarch64: true}
-  - {torch: "2.11", cuda: "12.6"}
-  - {torch: "2.11", cuda: "12.8"}
+  - {torch: "2.11", cuda: "12.6", aarch64: true}
+  - {torch: "2.11", cuda: "12.8", aarch64: true}
+  - {torch: "2.11", cuda: "12.9", aarch64: true}
   - {torch: "2.11", cuda: "13.0", aarch64: true}
-  - {torch: "2.12", cuda: "12.6"}
+  - {torch: "2.12", cuda: "12.6", aarch64: true}
+  - {torch: "2.12", cuda: "12.9", aarch64: true}
   - {torch: "2.12", cuda: "13.0", aarch64: true}
   - {torch: "2.12", cuda: "13.2", aarch64: true}
-  - {torch: "2.13", cuda: "12.6"}
+  - {torch: "2.13", cuda: "12.6", aarch64: true}
+  - {torch: "2.13", cuda: "12.9", aarch64: true}
   - {torch: "2.13", cuda: "13.0", aarch64: true}
   - {torch: "2.13", cuda: "13.2", aarch64: true}
-  - {torch: "2.14", cuda: "12.6"}
+  - {torch: "2.14", cuda: "12.6", aarch64: true}
   - {torch: "2.14", cuda: "13.0", aarch64: true}
   - {torch: "2.14", cuda: "13.2", aarch64: true}
   - {torch: "2.15", cuda: "13.2", aarch64: true}

@@ -1,12 +1,12 @@
 """The factory's command line."""
 
 import argparse
-import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ci import ROOT, FactoryError, commands, matrix
+from ci import ROOT, commands, matrix
+from ci.ending import exit_status, stop_as_on_ctrl_c
 from ci.host.engine import ENGINES
 from ci.host.images import POLICIES
 
@@ -15,15 +15,7 @@ Command = Callable[[matrix.Matrix, argparse.Namespace], None]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    try:
-        options.command(matrix.load(options.matrix), options)
-    except (FactoryError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("interrupted; what was finished is in the cache for the next run", file=sys.stderr)
-        return 128 + signal.SIGINT
-    return 0
+    return exit_status(lambda: options.command(matrix.load(options.matrix), options))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -149,8 +141,5 @@ def _wheelhouse(parser: argparse.ArgumentParser) -> None:
 
 
 if __name__ == "__main__":
-    # A cancelled job or a closed terminal then cleans up as Ctrl-C does. nohup still holds.
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) == signal.SIG_DFL:
-            signal.signal(stop, signal.default_int_handler)
+    stop_as_on_ctrl_c()
     sys.exit(main())

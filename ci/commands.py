@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 from argparse import Namespace
@@ -15,7 +14,8 @@ from packaging.version import Version
 from ci import ROOT, FactoryError, batch
 from ci.files import put
 from ci.host import conda, engine, toolchains
-from ci.host.cache import Cache, default_root
+from ci import default_cache
+from ci.host.cache import Cache
 from ci.host.images import BuildImages
 from ci.host.log import Log
 from ci.host.workshop import Workshop
@@ -49,22 +49,20 @@ def build(matrix: Matrix, options: Namespace) -> None:
         return
 
     check_pythons(matrix, targets)
-    cache, logs = Cache(default_root()), _logs(options, "build")
+    cache, logs = Cache(default_cache()), _logs(options, "build")
     chosen_engine = _engine(options, logs)
     builder = Builder(matrix, sources, BuildImages(options.image), options.wheelhouse)
     batch.run(
         targets, logs, lambda log, each: builder.deliver(Workshop(cache, chosen_engine, log), each)
     )
     if options.interpreter:
-        command = [options.interpreter, "-m", "pip", "install", "--no-index", "--no-deps"]
-        command += ["--force-reinstall", "--find-links", str(options.wheelhouse)]
-        print("To install:", shlex.join(command + [each.distribution.name for each in targets]))
+        print("To install:", fitting.find(matrix, options.interpreter, options.wheelhouse).command)
 
 
 def sdist(matrix: Matrix, options: Namespace) -> None:
     """Build the source distribution."""
     log = Log(_logs(options, "build") / "sdist.log")
-    print(f"wrote {sdists.build(Cache(default_root()), log, _sources(matrix), options.wheelhouse)}")
+    print(f"wrote {sdists.build(Cache(default_cache()), log, _sources(matrix), options.wheelhouse)}")
 
 
 def step(matrix: Matrix, options: Namespace) -> None:
@@ -75,7 +73,7 @@ def step(matrix: Matrix, options: Namespace) -> None:
             fix = f"scripts/build-wheels --only {target.label}"
             raise FactoryError(f"{options.wheelhouse} lacks {target.label}; run {fix}")
 
-    cache, logs = Cache(default_root()), _logs(options, "step")
+    cache, logs = Cache(default_cache()), _logs(options, "step")
     chosen_engine = _engine(options, logs)
     torches = steps.plan(matrix, targets, options.torch_index.strip().rstrip("/") or None)
     with cache.scratch() as site:
@@ -168,12 +166,13 @@ def upload(matrix: Matrix, options: Namespace) -> None:
 
 def lint(matrix: Matrix, options: Namespace) -> None:
     """Check the workflows with actionlint, and the factory's scripts with ShellCheck."""
-    cache = Cache(default_root())
+    cache = Cache(default_cache())
     log = Log(cache.root / "lint.log")
     tools = conda.environment(cache, log, "linters", "actionlint", "shellcheck") / "bin"
     env = {**os.environ, "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
     workflows = sorted(ROOT.glob(".github/workflows/*.yml"))
     scripts = [ROOT / "ci/factory", *ROOT.glob("ci/*/*.sh"), *ROOT.glob("scripts/*-wheels")]
+    scripts += ROOT.glob("scripts/*install")
     for tool, files in (("actionlint", workflows), ("shellcheck", scripts)):
         if subprocess.call([tools / tool, *files], env=env, cwd=ROOT) != 0:
             raise FactoryError(f"{tool} found the faults above")
@@ -182,7 +181,7 @@ def lint(matrix: Matrix, options: Namespace) -> None:
 
 def toolchain(matrix: Matrix, options: Namespace) -> None:
     """Fetch the oldest toolkit that conda-forge has, with its gcc, and print their folder."""
-    cache = Cache(default_root())
+    cache = Cache(default_cache())
     offered = (each for each in matrix.toolkits if each.source == "conda-forge")
     oldest = min(offered, key=lambda each: Version(each.cuda))
     with redirect_stdout(sys.stderr):
@@ -199,7 +198,7 @@ def _selection(matrix: Matrix, options: Namespace) -> list[Target]:
     if options.only is not None:
         return matrix.select_exactly(options.only.split(","))
     if options.interpreter is not None:
-        return fitting.wheels_for(matrix, options.interpreter)
+        return fitting.find(matrix, options.interpreter, options.wheelhouse).wheels
     processors = [PROCESSORS[name] for name in dict.fromkeys(options.arch)] or [X86_64]
     return [
         target
@@ -221,7 +220,7 @@ def _engine(options: Namespace, logs: Path) -> engine.Engine:
 
 
 def _audit(targets: Sequence[Target], options: Namespace) -> None:
-    cache, sources = Cache(default_root()), Sources.read(ROOT)
+    cache, sources = Cache(default_cache()), Sources.read(ROOT)
 
     def job(log: Log, target: Target) -> str:
         wheel = options.wheelhouse / target.filename(sources.version)

@@ -1,7 +1,8 @@
 """A folder of things that are slow to make, each named after everything that went into it."""
 
+from __future__ import annotations
+
 import hashlib
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -18,18 +19,12 @@ def digest(recipe: object) -> str:
     return hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
 
 
-def default_root() -> Path:
-    """Keep in step with ci/factory, which puts the factory's own environment there."""
-    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("FUSEDOPT_CACHE") or Path(caches, "fusedopt-factory"))
-
-
 class Cache:
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         if ":" in str(self.root):
             raise FactoryError(
-                f"a container cannot mount {self.root}, because it has a colon; "
+                f"{self.root} has a colon, so it can be neither mounted nor put on the PATH; "
                 "set FUSEDOPT_CACHE to another folder"
             )
 

@@ -1,7 +1,10 @@
 """Installs conda-forge packages into the cache. It needs neither conda nor root."""
 
+from __future__ import annotations
+
 import asyncio
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +14,7 @@ from rattler.exceptions import GatewayError, InstallerError, SolverError
 from ci import FactoryError
 from ci.host.cache import Cache
 from ci.host.log import Log
-from ci.matrix import X86_64, Processor
+from ci.processors import X86_64, Processor
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,8 @@ async def _install(
             "__unix": "0",
         }.items()
     ]
-    platform = rattler.Subdir(system.processor.conda)
+    # The releases that run on Python 3.9 have only the older name.
+    platform = (getattr(rattler, "Subdir", None) or rattler.Platform)(system.processor.conda)
     records = await rattler.solve(
         [os.environ.get("FUSEDOPT_CONDA_CHANNEL") or "conda-forge"],
         specs,
@@ -86,5 +90,5 @@ async def _install(
         alternative_target_prefix=mounted_at,
         platform=platform,
         execute_link_scripts=False,
-        show_progress=False,
+        show_progress=sys.stderr.isatty(),
     )

@@ -1,5 +1,7 @@
 """Runs commands with their output in a file, and shows only the progress on the terminal."""
 
+from __future__ import annotations
+
 import os
 import shlex
 import signal
@@ -47,7 +49,7 @@ class Log:
                 stdin=subprocess.DEVNULL,
                 stdout=stdout or file,
                 stderr=file,
-                process_group=0,
+                start_new_session=True,
             )
             try:
                 status = process.wait()

@@ -18,7 +18,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from ci.host import conda
+from ci.host import conda, packages
 from ci.host.cache import Cache
 from ci.host.engine import Mounts
 from ci.host.log import Log
@@ -33,7 +33,7 @@ PYTHON_TOOLS = "/opt/fusedopt/python-tools"
 # Our own cache keeps what is needed. In pip's, a few torches would fill a hosted runner's disk.
 PIP_ARGUMENTS = ("-m", "pip", "--disable-pip-version-check", "--no-input", "--no-cache-dir")
 PIP = (sys.executable, *PIP_ARGUMENTS)
-TOOL_PINS = ("ccache ==4.14", "cmake ==4.4.4", "ninja ==1.13.2", "patchelf ==0.19.2")
+TOOL_PINS = ("ccache ==4.14", *packages.BUILD_TOOLS, "patchelf ==0.19.2")
 
 _PYTHON_TOOL_PINS = Path(__file__).with_name("build-requirements.txt")
 _DEBIAN_SCRIPT = Path(__file__).with_name("debian_cuda.sh").read_text()
@@ -42,12 +42,12 @@ _DEBIAN_IMAGE = "debian:bookworm-slim"
 
 
 def host_tools(shop: Workshop, toolkit: Toolkit) -> Mounts:
-    """gcc and the native build tools. gcc's own sysroot keeps its output within glibc 2.17."""
+    """gcc and the native build tools."""
     install = partial(conda.environment, shop.cache, shop.log)
     name = toolkit.processor.qualify(f"gcc-{toolkit.gcc}")
+    gcc = packages.gcc(toolkit.processor, toolkit.gcc)
     return {
-        # conda-forge's specs file would write gcc's own folder into every RPATH.
-        GCC: install(name, *_gcc_specs(toolkit), mounted_at=GCC, without="lib/gcc/*/*/specs"),
+        GCC: install(name, *gcc, mounted_at=GCC, without=packages.GCC_RPATH_FILE),
         TOOLS: install("tools", *TOOL_PINS, mounted_at=TOOLS),
     }
 
@@ -105,7 +105,8 @@ def cuda(shop: Workshop, toolkit: Toolkit) -> Path:
     name = f"cuda-{toolkit.cuda}"
     if toolkit.source == "debian":
         return shop.cache.entry(name, _DEBIAN_SCRIPT, lambda folder: _debian_cuda(shop, folder))
-    native = conda.environment(shop.cache, shop.log, name, *_cuda_specs(toolkit), mounted_at=CUDA)
+    specs = packages.cuda(toolkit.cuda)
+    native = conda.environment(shop.cache, shop.log, name, *specs, mounted_at=CUDA)
     if toolkit.processor.is_native:
         return native
     fill = partial(_cross_cuda, shop, toolkit, native)
@@ -114,7 +115,8 @@ def cuda(shop: Workshop, toolkit: Toolkit) -> Path:
 
 def without_container(cache: Cache, log: Log, toolkit: Toolkit) -> Path:
     """nvcc, gcc, cuobjdump, CMake and Ninja in one folder, to run on this machine itself."""
-    specs = (*_cuda_specs(toolkit), "cuda-cuobjdump", *_gcc_specs(toolkit), *TOOL_PINS)
+    gcc = packages.gcc(toolkit.processor, toolkit.gcc)
+    specs = (*packages.cuda(toolkit.cuda), "cuda-cuobjdump", *gcc, *TOOL_PINS)
     return conda.environment(cache, log, f"toolchain-{toolkit.cuda}", *specs)
 
 
@@ -133,15 +135,6 @@ def unpack_output(shop: Workshop, folder: Path, *command: str | Path) -> None:
             shop.log.run(*command, stdout=output)
         with tarfile.open(output.name) as archive:
             archive.extractall(folder, filter="data")
-
-
-def _gcc_specs(toolkit: Toolkit) -> tuple[str, ...]:
-    target = toolkit.processor.conda
-    return f"gxx_{target} {toolkit.gcc}.*", f"sysroot_{target} 2.17.*"
-
-
-def _cuda_specs(toolkit: Toolkit) -> tuple[str, ...]:
-    return f"cuda-version {toolkit.cuda}.*", "cuda-nvcc-impl", "cuda-cudart-static"
 
 
 def _debian_cuda(shop: Workshop, folder: Path) -> None:

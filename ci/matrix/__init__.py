@@ -1,7 +1,7 @@
 """Reads matrix.yaml, checks it, and says which wheels it calls for."""
 
 from ci.matrix.model import PROJECT, Distribution, Target, Toolkit
-from ci.matrix.processors import AARCH64, PROCESSORS, X86_64, Processor
+from ci.processors import AARCH64, PROCESSORS, X86_64, Processor
 from ci.matrix.selection import Matrix, load
 
 __all__ = [

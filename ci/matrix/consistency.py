@@ -72,7 +72,8 @@ def _gcc(place: Place, cuda: str, gcc: str) -> Problems:
 
 
 def _pair(file: MatrixFile, place: Place, pair: PairRow) -> Problems:
-    toolkit, key = (pair.toolkit, "toolkit") if pair.toolkit else (pair.cuda, "cuda")
+    toolkit = file.toolkit_of(pair, aarch64=pair.aarch64)
+    key = "toolkit" if pair.toolkit else "cuda"
     yield from _toolkit_in_use(file, (*place, key), toolkit, pair.aarch64)
     if Version(toolkit).major > Version(pair.cuda).major:
         yield (

@@ -68,18 +68,19 @@ def loader_data(matrix: Matrix) -> str:
 
 def wheel_table(distributions: Iterable[Distribution]) -> Table:
     table = [["Wheel", "torch", "CUDA", "cxx11 ABI", "Python", "Oldest glibc", "Processors"]]
-    rows: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    rows: dict[tuple[object, ...], list[str]] = {}
     for each in distributions:
-        if row := rows.get((each.name, each.pythons)):
+        key = each.name, each.pythons, each.toolkit.cuda
+        if row := rows.get(key):
             row[-1] += f", {each.processor.name}"
             continue
         torch, cuda, abi = "any", each.toolkit.cuda, "any"
         if each.torch:
             torch, abi = each.torch.minor, "yes" if each.torch.cxx11_abi else "no"
-            cuda = each.torch.cuda + " (default)" * each.torch.is_default
+            cuda = each.torch.cuda + " (default)" * each.is_on_pypi
             cuda += f", built with {each.toolkit.cuda}" * (each.toolkit.cuda != each.torch.cuda)
         facts = [torch, cuda, abi, ", ".join(each.pythons), each.glibc, each.processor.name]
-        rows[each.name, each.pythons] = [each.name, *facts]
+        rows[key] = [each.name, *facts]
     return [*table, *sorted(rows.values(), key=lambda row: row[0] != PROJECT)]
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ci.matrix.processors import X86_64, Processor
+from ci.processors import X86_64, Processor
 
 PROJECT = "fusedopt"
 
@@ -59,6 +59,11 @@ class Distribution:
     @property
     def processor(self) -> Processor:
         return self.toolkit.processor
+
+    @property
+    def is_on_pypi(self) -> bool:
+        """Whether its torch is known to be PyPI's. For aarch64, that is often a CPU build."""
+        return self.torch is not None and self.torch.is_default and self.processor.is_native
 
     @property
     def label(self) -> str:

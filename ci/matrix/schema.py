@@ -127,6 +127,14 @@ class MatrixFile(Row, frozen=True):
     torch: dict[Torch, TorchRow]
     pairs: Annotated[list[PairRow], Field(min_length=1)]
 
+    def toolkit_of(self, pair: PairRow, *, aarch64: bool = False) -> str:
+        """One that has no entry for aarch64 leaves that processor to the base's toolkit, provided
+        that both run on the same drivers."""
+        own, base = pair.toolkit or pair.cuda, self.base.cuda
+        lacks_aarch64 = own in self.toolkits and not self.toolkits[own].aarch64
+        same_drivers = Version(own).major == Version(base).major
+        return base if aarch64 and lacks_aarch64 and same_drivers else own
+
 
 # By a row's section, and its depth there
 _ROWS: dict[tuple[str | int, int], type[Row]] = {

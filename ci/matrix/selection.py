@@ -12,7 +12,7 @@ from ci import FactoryError
 from ci.matrix import consistency, schema
 from ci.matrix.document import Document
 from ci.matrix.model import PROJECT, Distribution, Target, Toolkit, Torch
-from ci.matrix.processors import AARCH64, X86_64, Processor
+from ci.processors import AARCH64, X86_64, Processor
 
 T = TypeVar("T")
 
@@ -106,11 +106,15 @@ def load(path: Path) -> Matrix:
             cross[cuda] = replace(native[cuda], gcc=row.aarch64.gcc, archs=archs, processor=AARCH64)
 
     rows = sorted(file.pairs, key=lambda row: (Version(row.torch), Version(row.cuda)))
-    pairs = [_pair(file, row, native) for row in rows]
+    pairs = [_pair(file, row, native[file.toolkit_of(row)]) for row in rows]
     distributions = [Distribution(native[file.base.cuda], file.base.glibc, _pythons(pairs)), *pairs]
     if file.base.aarch64:
         arm = [
-            replace(_pair(file, row, cross), glibc=_AARCH64_GLIBC) for row in rows if row.aarch64
+            replace(
+                _pair(file, row, cross[file.toolkit_of(row, aarch64=True)]), glibc=_AARCH64_GLIBC
+            )
+            for row in rows
+            if row.aarch64
         ]
         distributions += [
             Distribution(cross[file.base.cuda], _AARCH64_GLIBC, _pythons(arm or pairs)),
@@ -119,13 +123,10 @@ def load(path: Path) -> Matrix:
     return Matrix((*native.values(), *cross.values()), tuple(distributions), file.home, document)
 
 
-def _pair(
-    file: schema.MatrixFile, row: schema.PairRow, toolkits: dict[str, Toolkit]
-) -> Distribution:
+def _pair(file: schema.MatrixFile, row: schema.PairRow, toolkit: Toolkit) -> Distribution:
     overrides = row.model_dump(exclude_none=True, include=set(schema.TorchRow.model_fields))
     facts = file.torch[row.torch].model_copy(update=overrides)
     torch = Torch(row.torch, row.cuda, facts.cxx11_abi, facts.cxx, row.cuda == facts.default_cuda)
-    toolkit = toolkits[row.toolkit or row.cuda]
     return Distribution(toolkit, facts.glibc, _ascending(facts.pythons), torch, row.smoke)
 
 

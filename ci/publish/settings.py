@@ -1,12 +1,13 @@
 """Checks what the end of a release needs, before hours are spent on its builds."""
 
 import os
+import re
 from collections.abc import Iterator
 
 import requests
 
 from ci import FactoryError
-from ci.matrix import Matrix
+from ci.matrix import Distribution, Matrix, Target
 from ci.publish import TIMEOUT_SECONDS, github
 from ci.publish.github_api import Repository
 
@@ -45,13 +46,30 @@ def _torch_index(matrix: Matrix) -> Iterator[str]:
     if not index:
         yield "set the variable TORCH_INDEX to the folder above PyTorch's indexes"
         return
-    builds = [pair.torch for pair in matrix.pairs() if pair.torch and not pair.torch.is_default]
-    for variant in sorted({build.variant for build in builds}):
+    pages: dict[str, str] = {}
+    for pair in matrix.distributions:
+        if pair.torch is None or pair.is_on_pypi:
+            continue
+        variant = pair.torch.variant
         try:
-            requests.get(f"{index}/{variant}/torch/", timeout=TIMEOUT_SECONDS).raise_for_status()
+            if variant not in pages:
+                response = requests.get(f"{index}/{variant}/torch/", timeout=TIMEOUT_SECONDS)
+                response.raise_for_status()
+                pages[variant] = response.text
         except requests.RequestException as error:
             yield f"TORCH_INDEX offers no torch for {variant}: {error}"
             return
+        if lacking := _pythons_lacking(pair, pair.torch.minor, pages[variant]):
+            yield (
+                f"TORCH_INDEX has no torch for {pair.processor.qualify(pair.label)} on Python "
+                f"{', '.join(lacking)}; correct that pair in {matrix.document.path.name}"
+            )
+
+
+def _pythons_lacking(pair: Distribution, minor: str, page: str) -> list[str]:
+    wheel = rf"torch-{re.escape(minor)}\.[^-]+-(cp\d+)-\1-[\w.]+_{pair.processor.name}\.whl"
+    tags = re.findall(wheel, page)
+    return [python for python in pair.pythons if Target(pair, python).python_tag not in tags]
 
 
 def _pypi(repository: Repository) -> Iterator[str]:

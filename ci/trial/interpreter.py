@@ -8,7 +8,7 @@ from ci.host import conda, toolchains
 from ci.host.workshop import Workshop
 from ci.matrix import X86_64, Processor
 
-_GLIBC, _LINUX = "2.28", "4.18"  # the oldest that qemu, and torch for aarch64, run on
+EMULATED_GLIBC, _LINUX = "2.28", "4.18"  # the oldest that qemu, and torch for aarch64, run on
 _EMULATED_CPU = "neoverse-n1"  # qemu's default has SVE, which it emulates very slowly
 
 
@@ -46,10 +46,10 @@ def provide(shop: Workshop, version: str, processor: Processor) -> Interpreter:
         return Interpreter(toolchains.python(shop, version))
 
     specs = (f"python {version}.*", "pip", "libstdcxx")
-    system = conda.System(processor, _GLIBC, _LINUX)
+    system = conda.System(processor, EMULATED_GLIBC, _LINUX)
     prefix = conda.environment(shop.cache, shop.log, f"python-{version}", *specs, system=system)
-    tools = (f"qemu-execve-{processor.name}", f"sysroot_{processor.conda} {_GLIBC}.*")
-    system = conda.System(X86_64, _GLIBC, _LINUX)
+    tools = (f"qemu-execve-{processor.name}", f"sysroot_{processor.conda} {EMULATED_GLIBC}.*")
+    system = conda.System(X86_64, EMULATED_GLIBC, _LINUX)
     qemu = conda.environment(shop.cache, shop.log, f"qemu-{processor.name}", *tools, system=system)
     emulator = (
         str(qemu / "bin" / f"qemu-execve-{processor.name}"),

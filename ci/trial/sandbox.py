@@ -17,6 +17,9 @@ from ci.trial.interpreter import Interpreter
 
 _FIRST_STEPS = Path(__file__).with_name("first_steps.py")
 _USE_AN_OPTIMIZER = "import torch; torch.optim.AdamW([torch.zeros(1)]).step()"
+# What a release needs that may come as an sdist of plain Python. It is taken from pip's own index,
+# which has the tools to build it.
+_WITHOUT_WHEELS = {"2.0": ("lit",)}
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,11 @@ def install_torch(
     host = interpreter.provide(shop, python, processor)
     shop.log.progress(f"installing torch {minor} for Python {python}")
     host.make_venv(shop, folder)
-    options = ["--no-compile", "--only-binary=:all:"]
-    options += [f"--index-url={index}"] if index else []
+    install = (*host.pip(folder), "install", "--no-compile")
     # The optimizers of older releases import these without declaring them.
-    packages = [f"torch=={minor}.*", "packaging", "setuptools"]
-    shop.log.run(*host.pip(folder), "install", *options, *packages)
+    shop.log.run(*install, "packaging", "setuptools", *_WITHOUT_WHEELS.get(minor, ()))
+    source = [f"--index-url={index}"] if index else []
+    shop.log.run(*install, "--only-binary=:all:", *source, f"torch=={minor}.*")
     # The sandbox cannot write bytecode, so one use out here compiles just the modules that matter.
     shop.log.run(folder / "bin" / "python", "-I", "-c", _USE_AN_OPTIMIZER)
     return InstalledTorch(host, site_packages(folder))

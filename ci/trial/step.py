@@ -8,7 +8,7 @@ from typing import Any
 from ci import FactoryError
 from ci.host.workshop import Workshop
 from ci.matrix import X86_64, Distribution, Matrix, Processor, Target
-from ci.trial import sandbox
+from ci.trial import interpreter, sandbox
 from ci.trial.sandbox import InstalledTorch
 
 
@@ -38,7 +38,7 @@ def plan(
         candidates += reversed(matrix.pairs())  # for a processor that has `fusedopt` alone
         pair = next(each for each in candidates if each.torch and target.python in each.pythons)
         assert pair.torch is not None
-        exact = torch_index and not pair.torch.is_default
+        exact = torch_index and not pair.is_on_pypi
         index = f"{torch_index}/{pair.torch.variant}" if exact else None
         return TorchRequest(pair.torch.minor, target.python, index, processor)
 
@@ -62,6 +62,8 @@ class Stepper:
     def step(self, shop: Workshop, target: Target, request: TorchRequest) -> str:
         distribution = target.distribution
         glibc = max(distribution.glibc, self._matrix.default_pair(request.minor).glibc)
+        if not distribution.processor.is_native:
+            glibc = max(glibc, interpreter.EMULATED_GLIBC)
         with sandbox.create(shop, self._torch(shop, request), glibc) as machine:
             shop.log.progress(f"pip install {distribution.name}, and steps")
             machine.install(self._index, f"{distribution.name}=={self._version}")

@@ -8,6 +8,8 @@ import pytest
 from fusedopt._loader.advice import advise, fix_for, torch_obstacle
 from fusedopt._loader.catalog import read_catalog
 from fusedopt._loader.choice import choose
+from fusedopt._loader.device_code import DeviceCode
+from fusedopt._loader.machine import Gpu
 from loader.facts import (
     AMPERE,
     BASE,
@@ -25,9 +27,10 @@ from loader.facts import (
 
 LINKS = "https://example.org/wheels/"
 CATALOG = replace(read_catalog(), links=LINKS)
+UNPUBLISHED = replace(CATALOG, links=None)
 TORCH_2_11 = torch_build("2.11.0+cu130", True, "13.0", TURING_TO_BLACKWELL)
 CONDA = torch_build("2.1.2.post300", cxx11_abi=True)
-PIP = "pip install --no-index --no-deps"
+PIP = "python -m pip install --no-index --no-deps"
 
 
 @pytest.mark.parametrize(
@@ -40,18 +43,74 @@ def test_each_pair_is_named_for_its_own_torch(wheel):
     assert advise(here, CATALOG).steps == (f"{PIP} --find-links {LINKS} {wheel.name}==1.0",)
 
 
+@pytest.mark.parametrize("processor", ["x86_64", "aarch64"])
+def test_while_nothing_is_published_the_installer_is_named(processor):
+    here = machine(HOPPER, torch=TORCH_2_11, processor=processor, executable="/my env/python")
+    (step,) = advise(here, UNPUBLISHED).steps
+    assert step.endswith("source tree, run scripts/install '/my env/python'")
+
+
+def test_a_driver_that_is_too_old_for_the_installer_gets_a_wheel_from_the_factory():
+    first, second = advise(machine(AMPERE, driver_cuda="11.4"), UNPUBLISHED).steps
+    assert first.endswith("source tree, run scripts/build-wheels cu118-torch21 --python 3.11")
+    assert second == f"{PIP} --find-links wheelhouse fusedopt-cu118-torch21==1.0"
+
+
 @pytest.mark.parametrize(
-    ("processor", "build"),
+    ("has_pip", "has_uv", "start"),
     [
-        ("x86_64", "cu130-torch211 --python 3.11"),
-        ("aarch64", "cu130-torch211 --python 3.11 --arch aarch64"),
+        (True, True, "'/my env/python' -m pip install --"),
+        (False, True, "uv pip install --python '/my env/python' --"),
+        (False, False, "pip --python '/my env/python' install --"),
     ],
 )
-def test_a_wheel_that_is_not_published_is_built_first(processor, build):
-    here = machine(HOPPER, torch=TORCH_2_11, processor=processor)
-    first, second = advise(here, replace(CATALOG, links=None)).steps
-    assert first.endswith(f"source tree, run scripts/build-wheels {build}")
-    assert second == f"{PIP} --find-links wheelhouse fusedopt-cu130-torch211==1.0"
+def test_a_command_installs_into_the_python_that_printed_it(has_pip, has_uv, start):
+    here = machine(executable="/my env/python", has_pip=has_pip, has_uv=has_uv)
+    assert advise(here, CATALOG).steps[0].startswith(start)
+    assert f"run {start}" in advise(replace(here, glibc=None), CATALOG).steps[0]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "wheel"),
+    [((BLACKWELL,), "fusedopt"), ((), "fusedopt"), ((HOPPER,), "fusedopt-cu126-torch214")],
+)
+def test_a_build_without_a_pair_borrows_only_one_that_has_its_gpus(gpus, wheel):
+    torch = torch_build("2.14.0+cu129", True, "12.9", TURING_TO_BLACKWELL)
+    assert advise(machine(*gpus, torch=torch, driver_cuda="12.9"), CATALOG).wheel == wheel
+
+
+def jetson(capability, driver, torch):
+    gpu = Gpu(0, "Jetson", capability)
+    return machine(gpu, torch=torch, driver_cuda=driver, processor="aarch64")
+
+
+@pytest.mark.parametrize("capability", [(6, 2), (7, 2), (8, 7), (10, 1)])
+@pytest.mark.parametrize("cuda", ["12.6", None])
+def test_tegra_before_cuda_13_is_sent_to_jetpacks_nvcc(capability, cuda):
+    here = jetson(capability, "12.8", torch_build("2.5.0a0+nv24.08", True, cuda, ()))
+    advice = advise(here, CATALOG)
+    assert advice.wheel is None
+    assert "JetPack's own nvcc" in advice.steps[-1]
+    assert f'FUSEDOPT_CUDA_ARCHS="{capability[0]}{capability[1]}"' in advice.steps[-1]
+
+
+@pytest.mark.parametrize(
+    ("capability", "wheel"),
+    [((8, 7), "fusedopt-cu132-torch212"), ((11, 0), "fusedopt-cu130-torch212")],
+)
+def test_tegra_with_cuda_13_gets_a_wheel_and_keeps_its_torch(capability, wheel):
+    here = jetson(capability, "13.2", torch_build("2.12.0+cu130", True, "13.0", ("sm_80",)))
+    assert torch_obstacle(here) is None
+    assert advise(here, CATALOG).wheel == wheel
+
+
+@pytest.mark.parametrize(
+    ("arch", "capability", "runs"),
+    [("sm_80", (8, 7), False), ("sm_87", (8, 7), True), ("sm_87", (8, 9), False)],
+)
+def test_tegra_shares_no_machine_code_with_its_neighbours(arch, capability, runs):
+    backend = replace(BASE, code=DeviceCode("12.6", (arch,)))
+    assert bool(choose([backend], machine(Gpu(0, "GPU", capability))).backend) == runs
 
 
 def test_cpu_torch_gets_the_default_pair():
@@ -87,7 +146,7 @@ def test_torch_that_cannot_use_the_gpu_is_replaced_first(gpu, driver):
     here = machine(gpu, torch=TORCH_2_11, driver_cuda=driver)
     assert "torch 2.11.0+cu130 cannot use the GPU" in torch_obstacle(here)
     first, second = advise(here, CATALOG).steps
-    cuda = "12.8" if gpu == HOPPER else "12.6"
+    cuda = "12.9" if gpu == HOPPER else "12.6"
     assert first.startswith(f"install torch 2.11 for CUDA {cuda} as")
     assert second.endswith(f" fusedopt==1.0 fusedopt-cu{cuda.replace('.', '')}-torch211==1.0")
 

@@ -14,8 +14,10 @@ from loader.facts import machine, torch_build, torch_of
 
 ROOT = Path(__file__).parents[2]
 CATALOG = read_catalog()
+PUBLISHED = replace(CATALOG, links="https://example.org/wheels/")
 WHEELS = {(wheel.name, wheel.processor): wheel for wheel in CATALOG.bases + CATALOG.pairs}
-ARCHS = [37, 52, 60, 61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121, 130]
+ARCHS = [37, 52, 60, 61, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 103, 110, 120, 121, 130]
+TEGRA = {72, 87, 101, 110}
 DRIVERS = ["10.2", "11.4", "11.8", "12.2", "12.8", "13.0", "13.2"]
 OTHER_TORCHES = [None, torch_build("2.1.2.post300", True), torch_build("1.12.1+cu113")]
 
@@ -27,7 +29,10 @@ def numbers(text):
 def runs(wheel, arch, driver):
     """NVIDIA's rules of compatibility, stated apart from the loader's."""
     toolkit, driver = numbers(wheel.code.cuda), numbers(driver)
-    if any(arch // 10 * 10 <= built <= arch for built in numbers(" ".join(wheel.code.archs))):
+    if arch in TEGRA and toolkit < [13, 0]:
+        return False
+    family = set() if arch in TEGRA else set(range(arch // 10 * 10, arch)) - TEGRA
+    if {arch, *family} & set(numbers(" ".join(wheel.code.archs))):
         return driver[0] >= toolkit[0]
     return driver >= toolkit and any(built <= arch for built in numbers(" ".join(wheel.code.ptx)))
 
@@ -52,7 +57,7 @@ def test_the_named_wheel_runs_and_its_commands_are_safe(arch):
     named = 0
     for (torch, python, processor), driver in product(setups, DRIVERS):
         here = machine(gpu, torch=torch, python=python, processor=processor, driver_cuda=driver)
-        advice = advise(here, CATALOG)
+        advice = advise(here, PUBLISHED)
         text = "\n".join(advice.steps)
         assert text
         assert unsafe(text) == []
@@ -62,12 +67,12 @@ def test_the_named_wheel_runs_and_its_commands_are_safe(arch):
             wheel = WHEELS[advice.wheel, processor]
             assert python in wheel.pythons
             assert runs(wheel, arch, driver), (here, wheel)
-    assert bool(named) == (arch >= 60)
+    assert bool(named) == (arch >= 60 and arch != 72)
 
 
 def test_a_published_wheel_has_a_safe_command_too():
-    (step,) = advise(machine(), replace(CATALOG, links="https://example.org/wheels/")).steps
-    assert step.startswith("pip install")
+    (step,) = advise(machine(), PUBLISHED).steps
+    assert step.startswith("python -m pip install")
     assert unsafe(step) == []
 
 

@@ -92,7 +92,7 @@ def test_occupied_gpu_is_not_blamed_on_the_wheel(site, error):
     site.add_backend(source=f"{WORKING}\nprobe_gpu = 'CUDA error: {error}'.format")
     report, text = info(site)
     assert report["problems"][0]["fix"][0].startswith("free the GPU")
-    assert "pip install" not in text
+    assert "scripts/install" not in text
 
 
 def test_gpu_that_torch_cannot_use(site):
@@ -134,7 +134,7 @@ def test_another_operating_system(site, system, name):
     assert process.returncode == 1
     assert process.stdout.count("Problem:") == 1
     assert f"on {name} it serves no GPU and not the CPU" in process.stdout
-    assert "pip install" not in process.stdout
+    assert "scripts/install" not in process.stdout
 
 
 def test_too_old_a_python(site):

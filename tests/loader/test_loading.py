@@ -80,7 +80,7 @@ def test_import_failure_of_the_last_backend_is_one_error(site):
     assert process.stderr.count("Traceback") == 1
     assert "fusedopt.BackendError: No fusedopt backend can run on the CPU" in process.stderr
     assert "undefined symbol: _ZN3c104impl" in process.stderr
-    assert "pip install" in process.stderr
+    assert f"run scripts/install {sys.executable}" in process.stderr
 
 
 def test_gpu_without_its_arch_is_refused_and_the_cpu_still_served(site):

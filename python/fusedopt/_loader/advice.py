@@ -47,6 +47,9 @@ def torch_obstacle(machine: Machine) -> str | None:
     if torch.cuda and not torch.archs + torch.ptx:
         # The build does not list its archs, so only the driver can be held against it.
         code = replace(code, archs=tuple(gpu.arch for gpu in machine.gpus))
+    # Builds for Arm servers do run on some Tegra boards, so there only a real step can tell.
+    doubtful = (gpu for gpu in machine.gpus if gpu.is_tegra and torch.cuda)
+    code = replace(code, archs=(*code.archs, *(gpu.arch for gpu in doubtful)))
     reason = code.obstacle(machine)
     return reason and f"torch {torch.version} cannot use the GPU: {reason}"
 
@@ -62,24 +65,24 @@ def advise(machine: Machine, catalog: Catalog, installed: Sequence[Backend] = ()
     if torch is None or torch_obstacle(machine):
         return _advise_another_torch(machine, catalog)
 
-    def install(wheel: Wheel, linked: bool = False) -> Advice:
-        again = any(backend.distribution == wheel.name for backend in installed)
-        return Advice(wheel.name, install_steps(wheel, machine, catalog, again=again), linked)
+    def preference(wheel: Wheel) -> tuple[object, ...]:
+        # A pair's portable backend serves any torch, where the toolkit of `fusedopt` does not suit.
+        return (
+            _has_machine_code(wheel, machine, torch),
+            _links_with(wheel, torch),
+            not wheel.torch,
+            wheel.cuda == torch.cuda,
+            wheel.default,
+            *(major_minor(version) for version in (wheel.cuda, wheel.torch) if version),
+        )
 
-    def preference(pair: Wheel) -> tuple[object, ...]:
-        native = all(pair.code.is_native_on(gpu) for gpu in machine.gpus)
-        cuda, minor = major_minor(pair.cuda), major_minor(pair.torch)
-        return native, pair.cuda == torch.cuda, pair.default, cuda, minor
-
-    pairs = [pair for pair in catalog.pairs if _suits(pair, machine)]
-    pairs.sort(key=preference, reverse=True)
-    for pair in pairs:
-        if _links_with(pair, torch):
-            return install(pair, linked=True)
-    # A pair's portable backend serves any torch, where the toolkit of `fusedopt` does not suit.
-    if portable := [base for base in catalog.bases if _suits(base, machine)] + pairs:
-        return install(portable[0])
-    return _advise_without_wheel(machine, catalog)
+    wheels = [wheel for wheel in catalog.bases + catalog.pairs if _suits(wheel, machine)]
+    if not wheels:
+        return _advise_without_wheel(machine, catalog)
+    best = max(wheels, key=preference)
+    again = any(backend.distribution == best.name for backend in installed)
+    steps = install_steps(best, machine, catalog, again=again)
+    return Advice(best.name, steps, _links_with(best, torch))
 
 
 def fix_for(
@@ -98,17 +101,27 @@ def fix_for(
 
 def _suits(wheel: Wheel, machine: Machine) -> bool:
     return (
-        machine.processor == wheel.processor
-        and machine.python in wheel.pythons
+        machine.python in wheel.pythons
         and machine.glibc is not None
         and major_minor(machine.glibc) >= major_minor(wheel.glibc)
-        and wheel.code.obstacle(machine) is None
+        and wheel.serves_gpus(machine)
     )
+
+
+def _has_machine_code(wheel: Wheel, machine: Machine, torch: TorchBuild) -> bool:
+    """For the GPUs in sight or, as on a login node, for those that this torch may be meant for."""
+    if machine.gpus or not torch.cuda:
+        return all(wheel.code.is_native_on(gpu) for gpu in machine.gpus)
+    # Within a major version, later toolkits only add GPUs, and they run on the same drivers.
+    # `fusedopt` has the widest toolkit, and is the answer whenever torch's driver can take it.
+    ours, theirs = major_minor(wheel.code.cuda or "0.0"), major_minor(torch.cuda)
+    return ours[0] == theirs[0] and ours >= theirs if wheel.torch else ours[0] <= theirs[0]
 
 
 def _links_with(pair: Wheel, torch: TorchBuild) -> bool:
     return (
         torch.official
+        and bool(pair.torch)
         and major_minor(pair.torch) == major_minor(torch.version)
         and pair.cxx11_abi == torch.cxx11_abi
     )
@@ -159,6 +172,10 @@ def _advise_another_torch(machine: Machine, catalog: Catalog) -> Advice:
 
 
 def _advise_without_wheel(machine: Machine, catalog: Catalog) -> Advice:
+    if tegra := [gpu for gpu in machine.gpus if gpu.is_tegra]:
+        cause = f"no wheel has a CUDA runtime for {tegra[0]} with this JetPack"
+        tools = "put JetPack's own nvcc, 11.8 or later, on the PATH"
+        return Advice(None, (f"{cause}, so {tools}; then {source_build_step(machine)}",))
     for base in catalog.bases if machine.gpus else ():
         if _suits(base, replace(machine, driver_cuda=None)):
             wanted = f"one for CUDA {base.code.cuda} ({base.driver} at least)"

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from .device_code import DeviceCode
+from .machine import Machine, major_minor
 from .records import read_record
 
 _FILE = Path(__file__).with_name("wheels.json")
+# Wheels have the CUDA runtime for PCs and Arm servers. Before this, Tegra needed JetPack's own.
+_FIRST_CUDA_FOR_TEGRA = (13, 0)
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,12 @@ class Wheel:
     cuda: str = ""
     cxx11_abi: bool | None = None
     default: bool = False  # Whether a plain `pip install` of that release gives it.
+
+    def serves_gpus(self, machine: Machine) -> bool:
+        before_tegra = major_minor(self.code.cuda or "0.0") < _FIRST_CUDA_FOR_TEGRA
+        if before_tegra and any(gpu.is_tegra for gpu in machine.gpus):
+            return False
+        return machine.processor == self.processor and self.code.obstacle(machine) is None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from .machine import Gpu, Machine, Version, major_minor
+from .machine import TEGRA, Gpu, Machine, Version, major_minor
 
 _TARGET = re.compile(r"(?:sm|compute)_(\d{1,3})(\d)([af]?)")
 
@@ -19,7 +19,11 @@ class DeviceCode:
     ptx: tuple[str, ...] = ()
 
     def is_native_on(self, gpu: Gpu) -> bool:
-        return any(_target_covers(arch, gpu.capability) for arch in self.archs)
+        return self.target_for(gpu) is not None
+
+    def target_for(self, gpu: Gpu) -> str | None:
+        """The machine code that the driver would take, which is the newest that runs there."""
+        return next((arch for arch in self.archs[::-1] if _target_covers(arch, gpu.capability)), None)
 
     def obstacle(self, machine: Machine) -> str | None:
         """Says why this code cannot run on all of the machine's GPUs, or returns None."""
@@ -52,7 +56,8 @@ def _target_covers(target: str, capability: Version) -> bool:
     if match is None:
         return False
     built_for, variant = (int(match[1]), int(match[2])), match[3]
-    if variant == "a":
+    # NVIDIA promises that machine code runs on later GPUs of its family, but not for Tegra.
+    if variant == "a" or (target.startswith("sm_") and TEGRA & {built_for, capability}):
         return capability == built_for
     stays_in_family = target.startswith("sm_") or variant == "f"
     return capability >= built_for and (capability[0] == built_for[0] or not stays_in_family)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import importlib.machinery
+import importlib.util
 import os
 import platform
 import re
+import shutil
 import sys
 import sysconfig
 from dataclasses import dataclass
@@ -20,6 +22,9 @@ _OFFICIAL_RELEASE = re.compile(r"\d+\.\d+\.\d+\+(cpu|cu\d+)(\.[a-z0-9.]+)?")
 _COMPUTE_CAPABILITY_MAJOR = 75
 _COMPUTE_CAPABILITY_MINOR = 76
 _CUDA_ERROR_NO_DEVICE = 100
+
+# The GPUs of Jetson and DRIVE boards. CUDA 13 renumbered Thor from 10.1 to 11.0.
+TEGRA = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)})
 
 
 def major_minor(version: str) -> Version:
@@ -59,6 +64,10 @@ class Gpu:
     def arch(self) -> str:
         return f"sm_{self.capability[0]}{self.capability[1]}"
 
+    @property
+    def is_tegra(self) -> bool:
+        return self.capability in TEGRA
+
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name}, {self.arch})"
 
@@ -85,6 +94,9 @@ class Machine:
     ptx_jit: bool = True
     broken_torch: str | None = None  # The version of one that is installed and does not import.
     system: str = "Linux"
+    executable: str = "python"
+    has_pip: bool = True  # The environments that uv makes have none.
+    has_uv: bool = False
 
 
 def read_machine(
@@ -106,6 +118,10 @@ def read_machine(
         gpus=gpus,
         ptx_jit=all(os.environ.get(switch) != "1" for switch in jit_switches),
         system={"Darwin": "macOS"}.get(platform.system(), platform.system()),
+        # In a bundle, sys.executable is the application.
+        executable="python" if getattr(sys, "frozen", False) else sys.executable or "python",
+        has_pip="pip" in sys.modules or importlib.util.find_spec("pip") is not None,
+        has_uv=shutil.which("uv") is not None,
     )
 
 

@@ -84,5 +84,5 @@ def _wheel(wheel: Report) -> str:
     if not wheel["steps"]:
         best = f" The wheel for this machine is {wheel['name']}." if wheel["name"] else ""
         return f"Nothing to fix.{best}"
-    title = f"Nothing to fix. {wheel['name']} would be faster on many small tensors:"
+    title = "Nothing to fix. A linked backend would be faster on many small tensors:"
     return _section(title, "\n".join(wheel["steps"]))

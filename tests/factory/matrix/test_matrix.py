@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ci import ROOT, FactoryError, commands, matrix
-from ci.matrix import AARCH64, generated, nvcc
+from ci.matrix import AARCH64, X86_64, generated, nvcc
 
 SMALL = """\
 toolkits:
@@ -195,6 +195,11 @@ def test_wheels_for_aarch64_are_told_apart(shipped):
     assert {90, 100, 120} <= set(base.distribution.toolkit.archs)
     with pytest.raises(FactoryError, match="no cu118-torch21 for aarch64"):
         shipped.select(["cu118-torch21"], [], AARCH64)
+
+
+def test_a_toolkit_without_aarch64_leaves_it_to_the_base_of_the_same_major_version(shipped):
+    toolkits = [shipped.find("cu126-torch29", each).toolkit for each in (X86_64, AARCH64)]
+    assert [toolkit.label for toolkit in toolkits] == ["cu126", "cu129-aarch64"]
 
 
 def test_the_shipped_matrix_keeps_the_support_policy(shipped):

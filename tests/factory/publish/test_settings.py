@@ -1,9 +1,12 @@
+import shutil
+
 import pytest
 
 from ci.__main__ import main
 from ci.publish import index
 
 HOME = 'home: {repository: "https://example.org/team/repo", site: "https://team.example.org/repo"}'
+TORCH = "torch-2.1.2+cu117-cp311-cp311-linux_x86_64.whl"
 
 
 @pytest.fixture
@@ -13,6 +16,7 @@ def problems(world, tmp_path, monkeypatch, capsys):
     other_build = '  - {torch: "2.1", cuda: "11.7", toolkit: "11.8"}'
     world.matrix.write_text(f"{world.matrix.read_text()}{other_build}\n{HOME}")
     (tmp_path / "cu117/torch").mkdir(parents=True)
+    (tmp_path / "cu117/torch" / TORCH).touch()
 
     def check():
         status = main(["preflight", f"--matrix={world.matrix}"])
@@ -53,6 +57,16 @@ def test_wheels_that_would_not_know_their_site_are_not_built(world, problems):
 
 
 def test_a_torch_index_that_lacks_a_build(problems, tmp_path):
-    (tmp_path / "cu117/torch").rmdir()
+    shutil.rmtree(tmp_path / "cu117/torch")
     (problem,) = problems()
     assert "offers no torch for cu117" in problem
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("2.1.2", "2.10.0"), ("311-linux", "311t-linux"), ("x86_64", "aarch64")]
+)
+def test_a_pair_whose_torch_is_not_in_the_index_is_named(problems, tmp_path, ours, theirs):
+    folder = tmp_path / "cu117/torch"
+    (folder / TORCH).rename(folder / TORCH.replace(ours, theirs))
+    (problem,) = problems()
+    assert "no torch for cu117-torch21 on Python 3.11; correct that pair" in problem

@@ -44,7 +44,12 @@ def test_a_torch_is_fetched_for_its_own_cuda_and_not_the_toolkits(shipped):
 
 def test_a_wheel_for_aarch64_meets_a_torch_for_aarch64(shipped):
     plan = step.plan(shipped, shipped.select(["fusedopt"], ["3.11"], AARCH64), None)
-    assert list(plan.values()) == [TorchRequest("2.9", "3.11", None, AARCH64)]
+    assert list(plan.values()) == [TorchRequest("2.6", "3.11", None, AARCH64)]
+
+
+def test_pypis_cuda_for_x86_64_says_nothing_of_aarch64(shipped):
+    plan = step.plan(shipped, shipped.select_exactly(["cu128-torch29-cp311-aarch64"]), "index")
+    assert list(plan.values()) == [TorchRequest("2.9", "3.11", "index/cu128", AARCH64)]
 
 
 def test_info_must_report_the_archs_of_the_matrix(shipped):

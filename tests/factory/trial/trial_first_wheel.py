@@ -8,7 +8,8 @@ import pytest
 from ci import ROOT, FactoryError
 from ci.__main__ import main
 from ci.host import toolchains
-from ci.host.cache import Cache, default_root
+from ci import default_cache
+from ci.host.cache import Cache
 from ci.host.log import Log
 from ci.wheel import audit
 from factory import wheels
@@ -23,7 +24,7 @@ def wheel(first_wheel, sources):
 def findings(wheel, first_wheel, sources, tmp_path):
     """What the audit says of the wheel when the matrix promises something else."""
     toolkit = first_wheel.distribution.toolkit
-    cuobjdump = toolchains.cuobjdump(Cache(default_root()), Log(tmp_path / "log"), toolkit)
+    cuobjdump = toolchains.cuobjdump(Cache(default_cache()), Log(tmp_path / "log"), toolkit)
 
     def audit_as(**changes):
         target = replace(first_wheel, distribution=replace(first_wheel.distribution, **changes))
@@ -47,7 +48,7 @@ def test_the_module_shows_the_real_abi(findings, first_wheel):
 
 def test_no_path_of_this_machine_is_inside(wheel):
     for name, content in wheels.read(wheel).items():
-        assert bytes(default_root().resolve()) not in content, name
+        assert bytes(default_cache().resolve()) not in content, name
 
 
 def test_the_sdist_has_all_that_a_wheel_is_built_from(sources, tmp_path):

@@ -6,7 +6,8 @@ import pytest
 
 from ci.__main__ import main
 from ci.host import conda, engine
-from ci.host.cache import Cache, default_root
+from ci import default_cache
+from ci.host.cache import Cache
 from ci.host.images import BuildImages
 from ci.host.log import Log
 from ci.host.workshop import Workshop
@@ -23,7 +24,7 @@ LINKED = "cu118-torch21-linked"
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
     log = Log(tmp_path_factory.mktemp("logs") / "trial.log")
-    return Workshop(Cache(default_root()), engine.find(None, log), log)
+    return Workshop(Cache(default_cache()), engine.find(None, log), log)
 
 
 @pytest.fixture(scope="module")
