@@ -29,9 +29,9 @@ def run(*command, cwd, path):
     return result.stdout + result.stderr
 
 
-def new_environment(folder):
+def new_environment(folder, with_pip=True):
     """One that has this torch and what it needs, but not this fusedopt."""
-    venv.create(folder, with_pip=True, symlinks=True)
+    venv.create(folder, with_pip=with_pip, symlinks=True)
     (site_packages,) = folder.glob("lib/python*/site-packages")
     for source in map(Path, sys.path):
         for item in (
@@ -83,3 +83,18 @@ def test_a_wheel_built_from_git_with_nvcc(tmp_path):
     log = run(python, "-m", "pip", "install", wheel, cwd=tmp_path, path=python.parent)
     assert "Uninstalling" not in log
     assert checked_backend(python, tmp_path)["archs"] == ["sm_80"]
+
+
+def test_the_installer_needs_neither_a_compiler_nor_pip(tmp_path):
+    tools = tmp_path / "tools"
+    tools.mkdir()
+    for tool in ("dirname", "tail", "uname"):
+        (tools / tool).symlink_to(shutil.which(tool))
+    python = new_environment(tmp_path / "my venv", with_pip=False)
+    (site_packages,) = python.parents[1].glob("lib/python*/site-packages")
+    before = set(os.listdir(site_packages))
+    log = run(ROOT / "scripts/install", python, cwd=tmp_path, path=tools)
+    assert "a real step passed" in log
+    assert all(name.startswith("fusedopt") for name in before ^ set(os.listdir(site_packages)))
+    backend = checked_backend(python, tmp_path)
+    assert (backend["name"], backend["compiler"]) == ("linked", "GNU 11.4.0")
