@@ -11,10 +11,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from ci import ROOT, FactoryError, batch
+from ci import ROOT, FactoryError, batch, default_cache
 from ci.files import put
 from ci.host import conda, engine, toolchains
-from ci import default_cache
 from ci.host.cache import Cache
 from ci.host.images import BuildImages
 from ci.host.log import Log
@@ -62,7 +61,9 @@ def build(matrix: Matrix, options: Namespace) -> None:
 def sdist(matrix: Matrix, options: Namespace) -> None:
     """Build the source distribution."""
     log = Log(_logs(options, "build") / "sdist.log")
-    print(f"wrote {sdists.build(Cache(default_cache()), log, _sources(matrix), options.wheelhouse)}")
+    print(
+        f"wrote {sdists.build(Cache(default_cache()), log, _sources(matrix), options.wheelhouse)}"
+    )
 
 
 def step(matrix: Matrix, options: Namespace) -> None:

@@ -7,6 +7,7 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import rattler
 from rattler.exceptions import GatewayError, InstallerError, SolverError
@@ -15,6 +16,11 @@ from ci import FactoryError
 from ci.host.cache import Cache
 from ci.host.log import Log
 from ci.processors import X86_64, Processor
+
+# The installer has the last py-rattler that runs on Python 3.9. It lacks these two names, and
+# cannot install for another path.
+_BuildString: Any = getattr(rattler, "BuildString", str)
+_Subdir: Any = getattr(rattler, "Subdir", None) or rattler.Platform
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ async def _install(
 ) -> None:
     virtual_packages = [
         rattler.GenericVirtualPackage(
-            rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+            rattler.PackageName(name), rattler.Version(version), _BuildString("0")
         )
         for name, version in {
             "__glibc": system.glibc,
@@ -73,8 +79,7 @@ async def _install(
             "__unix": "0",
         }.items()
     ]
-    # The releases that run on Python 3.9 have only the older name.
-    platform = (getattr(rattler, "Subdir", None) or rattler.Platform)(system.processor.conda)
+    platform = _Subdir(system.processor.conda)
     records = await rattler.solve(
         [os.environ.get("FUSEDOPT_CONDA_CHANNEL") or "conda-forge"],
         specs,
@@ -83,12 +88,13 @@ async def _install(
         virtual_packages=virtual_packages,
     )
     log.write("\n".join(sorted(record.file_name for record in records)))
+    relocation: Any = {"alternative_target_prefix": mounted_at} if mounted_at else {}
     await rattler.install(
         records,
         folder,
         cache_dir=downloads / "packages",
-        alternative_target_prefix=mounted_at,
         platform=platform,
         execute_link_scripts=False,
         show_progress=sys.stderr.isatty(),
+        **relocation,
     )

@@ -10,6 +10,7 @@ import argparse
 import re
 import subprocess
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,7 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _install(request: Request, *, dry_run: bool) -> None:
     try:
-        torch = read_torch(with_archs=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The check at the end shows them.
+            torch = read_torch(with_archs=False)
     except Exception as error:  # An import can raise anything.
         cause = f"{type(error).__name__}: {error}"
         raise FactoryError(f"install torch first; {sys.executable} says {cause}") from None

@@ -1,4 +1,4 @@
-"""Puts the two libraries that the installer needs into the cache, and not into the user's Python."""
+"""Puts the libraries that the installer needs into the cache, and not into the user's Python."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ def test_machine_without_a_driver(site):
     assert (report["ok"], report["driver"]) == (True, None)
     for fact in ["sm_61 sm_70", "compute_70", "GNU 11.4.0", "2.11.0+cu130", "avx2 kernels"]:
         assert fact in text
-    assert " fusedopt-cu130-torch211==" in text
+    assert f"run scripts/install {sys.executable}" in text
     assert site.python("-m", "fusedopt.info").stdout == f"{text}\n"
 
 
@@ -73,7 +73,7 @@ def test_gpu_that_no_backend_serves(site):
     assert (report["ok"], report["backend"]) == (False, None)
     assert [device["backend"] for device in report["devices"]] == ["portable", None]
     assert "Problem: GPU 0 (Test GPU, sm_90) cannot be served" in text
-    assert " fusedopt-cu130-torch211==" in text
+    assert f"run scripts/install {sys.executable}" in text
 
 
 def test_gpu_that_refuses_the_kernels(site):

@@ -63,7 +63,7 @@ def test_backend_for_another_torch_is_never_imported_and_noticed_once(site):
     process = load(site, (), (0,))
     assert process.stdout == "portable\nportable\n"
     assert process.stderr.count("it was built for torch 2.10, and 2.11.0+cu130 is installed") == 1
-    assert " fusedopt-cu130-torch211==" in process.stderr
+    assert f"run scripts/install {sys.executable}" in process.stderr
 
 
 def test_import_failure_falls_back_with_the_cause(site):
@@ -88,7 +88,7 @@ def test_gpu_without_its_arch_is_refused_and_the_cpu_still_served(site):
     site.add_backend(archs=["sm_61"])
     output = load(site, (0,), ()).stdout
     assert "no machine code for GPU 0 (Test GPU, sm_90), only sm_61" in output
-    assert " fusedopt-cu130-torch211==" in output
+    assert f"run scripts/install {sys.executable}" in output
     assert output.endswith("\nportable\n")
 
 

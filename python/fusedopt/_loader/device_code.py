@@ -23,7 +23,9 @@ class DeviceCode:
 
     def target_for(self, gpu: Gpu) -> str | None:
         """The machine code that the driver would take, which is the newest that runs there."""
-        return next((arch for arch in self.archs[::-1] if _target_covers(arch, gpu.capability)), None)
+        return next(
+            (arch for arch in self.archs[::-1] if _target_covers(arch, gpu.capability)), None
+        )
 
     def obstacle(self, machine: Machine) -> str | None:
         """Says why this code cannot run on all of the machine's GPUs, or returns None."""

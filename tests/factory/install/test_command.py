@@ -83,7 +83,10 @@ def test_a_wrong_argument_is_named(install, arguments, message):
 
 def test_a_broken_torch_is_named(install, tmp_path):
     (tmp_path / "torch.py").write_text("raise OSError('no cudnn')")
-    assert install() == (1, f"error: install torch first; {sys.executable} says OSError: no cudnn\n")
+    assert install() == (
+        1,
+        f"error: install torch first; {sys.executable} says OSError: no cudnn\n",
+    )
 
 
 def test_a_failed_download_leaves_nothing_but_its_log(install, tmp_path):

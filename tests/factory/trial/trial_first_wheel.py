@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from ci import ROOT, FactoryError
+from ci import ROOT, FactoryError, default_cache
 from ci.__main__ import main
 from ci.host import toolchains
-from ci import default_cache
 from ci.host.cache import Cache
 from ci.host.log import Log
 from ci.wheel import audit

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from ci import default_cache
 from ci.__main__ import main
 from ci.host import conda, engine
-from ci import default_cache
 from ci.host.cache import Cache
 from ci.host.images import BuildImages
 from ci.host.log import Log
