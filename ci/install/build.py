@@ -68,6 +68,8 @@ def _compile_kernels(cache: Cache, log: Log, plan: Plan, tools: Toolchain, prefi
         defines |= {
             "CMAKE_CUDA_COMPILER": tools.nvcc,
             "CMAKE_CUDA_HOST_COMPILER": tools.gcc,
+            # CMake cannot learn this from nvcc if the path has a space.
+            "CMAKE_LIBRARY_PATH": tools.nvcc.parents[1] / "lib",
             "FUSEDOPT_CUDA_ARCHS": ";".join(plan.code.archs) or "none",
             "FUSEDOPT_CUDA_PTX": ";".join(plan.code.ptx) or "none",
         }
@@ -77,8 +79,9 @@ def _compile_kernels(cache: Cache, log: Log, plan: Plan, tools: Toolchain, prefi
     cmake = partial(log.run, tools.gcc.with_name("cmake"), env=tools.env)
     log.progress("compiling the kernels")
     with FileLock(folder / ".lock"):
-        # Afresh, because CMake remembers a check of a compiler that was interrupted.
-        cmake("--fresh", "-S", ROOT, "-B", folder, "-G", "Ninja", *options)
+        if not (folder / "build.ninja").exists():
+            # Afresh, because CMake remembers a check of a compiler that was interrupted.
+            cmake("--fresh", "-S", ROOT, "-B", folder, "-G", "Ninja", *options)
         cmake("--build", folder, stdout=sys.stdout.buffer)
         cmake("--install", folder, "--prefix", prefix)
 
