@@ -104,6 +104,12 @@ def test_tegra_with_cuda_13_gets_a_wheel_and_keeps_its_torch(capability, wheel):
     assert advise(here, CATALOG).wheel == wheel
 
 
+def test_thor_with_a_cpu_torch_lacks_only_a_torch():
+    here = jetson((11, 0), "13.0", torch_build("2.9.0+cpu", True, None, ()))
+    (step,) = advise(here, CATALOG).steps
+    assert step.startswith("install a build of torch")
+
+
 @pytest.mark.parametrize(
     ("arch", "capability", "runs"),
     [("sm_80", (8, 7), False), ("sm_87", (8, 7), True), ("sm_87", (8, 9), False)],

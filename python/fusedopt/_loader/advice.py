@@ -157,8 +157,8 @@ def _advise_another_torch(machine: Machine, catalog: Catalog) -> Advice:
         if others := [p for p in builds if _suits(p, replace(machine, python=p.pythons[-1]))]:
             pair = max(others, key=preference)
             first += f", such as {pair.torch} with CUDA {pair.cuda} on Python {pair.pythons[-1]}"
-        if bases := [base for base in catalog.bases if _suits(base, machine)]:
-            return Advice(bases[0].name, (first,))
+        if wheels := [w for w in catalog.bases + catalog.pairs if _suits(w, machine)]:
+            return Advice(wheels[0].name, (first,))
         return Advice(None, (first, *_advise_without_wheel(machine, catalog).steps))
 
     # In words, not as a command: other packages may need the torch that is there.
@@ -172,7 +172,8 @@ def _advise_another_torch(machine: Machine, catalog: Catalog) -> Advice:
 
 
 def _advise_without_wheel(machine: Machine, catalog: Catalog) -> Advice:
-    if tegra := [gpu for gpu in machine.gpus if gpu.is_tegra]:
+    tegra = [gpu for gpu in machine.gpus if gpu.is_tegra]
+    if tegra and not any(pair.serves_gpus(machine) for pair in catalog.pairs):
         cause = f"no wheel has a CUDA runtime for {tegra[0]} with this JetPack"
         tools = "put JetPack's own nvcc, 11.8 or later, on the PATH"
         return Advice(None, (f"{cause}, so {tools}; then {source_build_step(machine)}",))

@@ -1,20 +1,29 @@
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+import venv
 from datetime import UTC, datetime
 
 import pytest
 from uv import find_uv_bin
 
-from ci import FactoryError
+from ci import ROOT, FactoryError
 from ci.__main__ import main
 from ci.host import toolchains
 from ci.publish import index
 from factory import wheels
 
 PAIR = "fusedopt_cu118_torch21-1.0-py3-none-any.whl"
+ASK_FOR_THE_COMMAND = """
+import sys
+sys.path.append(sys.argv[1])
+from fusedopt._loader.installing import install_from
+from fusedopt._loader.machine import read_machine
+print(install_from(read_machine(None), sys.argv[2], "fusedopt", again=True))
+"""
 
 
 @pytest.fixture
@@ -71,6 +80,25 @@ def test_uv_can_exclude_newer_wheels(tmp_path, shipped, wheelhouse, limit, found
         command += [f"--exclude-newer={limit}", f"--python={sys.executable}", "--no-cache"]
         result = subprocess.run(command, input="fusedopt", env={}, capture_output=True, text=True)
     assert ("fusedopt==1.0" in result.stdout) == found, result.stderr
+
+
+@pytest.mark.parametrize("tool", ["pip", "uv"])
+def test_the_loaders_command_installs_into_a_python_without_pip(site, tmp_path, tool):
+    venv.create(tmp_path / "my env", symlinks=True)
+    python = str(tmp_path / "my env/bin/python")
+    tools = tmp_path / "tools"
+    tools.mkdir()
+    program = [find_uv_bin()] if tool == "uv" else [sys.executable, "-m", "pip"]
+    (tools / tool).write_text(f'#!/bin/sh\nexec {shlex.join(program)} "$@"\n')
+    (tools / tool).chmod(0o755)
+    env = {"PATH": str(tools), "PIP_CONFIG_FILE": os.devnull, "UV_NO_CACHE": "1"}
+    asking = [python, "-B", "-c", ASK_FOR_THE_COMMAND, ROOT / "python"]
+    with index.serve(site) as url:
+        command = subprocess.check_output([*asking, f"{url}/wheels/"], env=env, text=True)
+        subprocess.run(command, shell=True, env=env, check=True)
+    assert [path.name for path in (tmp_path / "my env").rglob("*.dist-info")] == [
+        "fusedopt-1.0.dist-info"
+    ]
 
 
 def test_pip_refuses_a_wheel_that_was_altered(site, tmp_path):
