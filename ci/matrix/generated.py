@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ci import FactoryError
-from ci.matrix.model import PROJECT, Distribution
+from ci.matrix.model import Distribution
 from ci.matrix.selection import Matrix
 
 LOADER_DATA = Path("python/fusedopt/_loader/wheels.json")
@@ -81,7 +81,8 @@ def wheel_table(distributions: Iterable[Distribution]) -> Table:
             cuda += f", built with {each.toolkit.cuda}" * (each.toolkit.cuda != each.torch.cuda)
         facts = [torch, cuda, abi, ", ".join(each.pythons), each.glibc, each.processor.name]
         rows[key] = [each.name, *facts]
-    return [*table, *sorted(rows.values(), key=lambda row: row[0] != PROJECT)]
+    names = [row[0] for row in rows.values()]
+    return [*table, *sorted(rows.values(), key=lambda row: names.index(row[0]))]
 
 
 def toolkit_table(matrix: Matrix) -> Table:

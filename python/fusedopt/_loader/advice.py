@@ -112,10 +112,11 @@ def _has_machine_code(wheel: Wheel, machine: Machine, torch: TorchBuild) -> bool
     """For the GPUs in sight or, as on a login node, for those that this torch may be meant for."""
     if machine.gpus or not torch.cuda:
         return all(wheel.code.is_native_on(gpu) for gpu in machine.gpus)
-    # Within a major version, later toolkits only add GPUs, and they run on the same drivers.
-    # `fusedopt` has the widest toolkit, and is the answer whenever torch's driver can take it.
     ours, theirs = major_minor(wheel.code.cuda or "0.0"), major_minor(torch.cuda)
-    return ours[0] == theirs[0] and ours >= theirs if wheel.torch else ours[0] <= theirs[0]
+    if not wheel.torch:  # `fusedopt` has the most GPUs, so only the driver is in question.
+        return ours[0] <= theirs[0]
+    # Within a major version, later toolkits only add GPUs, and they run on the same drivers.
+    return ours[0] == theirs[0] and ours >= theirs
 
 
 def _links_with(pair: Wheel, torch: TorchBuild) -> bool:
