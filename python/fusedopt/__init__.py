@@ -9,9 +9,11 @@ if TYPE_CHECKING:
     from . import apex, deepspeed, transformers
     from ._adagrad import Adagrad
     from ._adam import Adam, AdamW
+    from ._base.access import float32_state_dict, load_float32_state_dict
     from ._lamb import LAMB
     from ._lion import Lion
     from ._loader import BackendError
+    from ._muon import Muon, muon_groups
     from ._sgd import SGD
     from .transformers._call import for_trainer
 
@@ -24,9 +26,13 @@ __all__ = [
     "AdamW",
     "BackendError",
     "Lion",
+    "Muon",
     "apex",
     "deepspeed",
+    "float32_state_dict",
     "for_trainer",
+    "load_float32_state_dict",
+    "muon_groups",
     "transformers",
 ]
 
@@ -37,8 +43,12 @@ _HOMES = {
     "LAMB": "_lamb",
     "Lion": "_lion",
     "SGD": "_sgd",
+    "Muon": "_muon",
+    "muon_groups": "_muon",
     "BackendError": "_loader",
+    "float32_state_dict": "_base.access",
     "for_trainer": "transformers._call",
+    "load_float32_state_dict": "_base.access",
 }
 
 

@@ -80,12 +80,33 @@ def test_offloaded_shards(mesh, device, name):
     model = sharded(Transformer().to(device), mesh, offload_policy=policy)
     optimizer = trained(model, name, device)
     assert all(
-        entry[optimizer._rule.keys[0]].to_local().is_cpu for entry in optimizer.state.values()
+        entry[optimizer._rule.moments[0].key].to_local().is_cpu
+        for entry in optimizer.state.values()
     )
     # Not through the mesh, whose collectives cannot reach the CPU.
     shards = [weight.to_local() for weight in optimizer.master_params()]
     wholes = trained(Transformer().to(device), name, device).master_params()
     torch.testing.assert_close(shards, wholes, rtol=0, atol=1e-5, check_device=False)
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_float32_weights_and_their_averages(mesh, device, offloads):
+    policy = {"offload_policy": CPUOffloadPolicy(pin_memory=device == "cuda")} if offloads else {}
+    model = sharded(Transformer().to(device, torch.bfloat16), mesh, **policy)
+    optimizer = fusedopt.AdamW(model.parameters(), lr=0.1, master_weights=True, ema_decay=0.9)
+    plain, tokens = Transformer(), batch(0, device=device)
+    fusedopt.load_float32_state_dict(model, optimizer, plain.state_dict())
+    exported = fusedopt.float32_state_dict(model, optimizer)
+    torch.testing.assert_close(exported, plain.state_dict(), rtol=0, atol=0)
+
+    train(model, optimizer, device=device)
+    plain.load_state_dict(fusedopt.float32_state_dict(model, optimizer, average=True))
+    with torch.no_grad():
+        own, expected = model(tokens), plain.to(device, torch.bfloat16)(tokens)
+        with optimizer.ema_weights():
+            averaged = model(tokens)
+        assert abs(averaged - expected) < 0.01 < abs(averaged - own)
+        assert model(tokens) == own
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, ClassVar, TypeVar, Union, overload
@@ -15,7 +15,7 @@ from torch.optim.optimizer import Optimizer
 from .. import _callers, _compat
 from .._distributed import is_elsewhere
 from .._engine import Group, Rule, Scalar, Scheme, Settings
-from . import backward, checkpoint, groups, options
+from . import access, backward, checkpoint, groups, options
 from .scaling import HandlesScaling
 from .state import (
     CodedEntry,
@@ -27,7 +27,7 @@ from .state import (
     restrain_movers,
     scheme_for,
 )
-from .step import STALE_GRAPH, Updater, wrapped_step
+from .step import STALE_GRAPH, Stages, Updater, wrapped_step
 
 Params = Union[Iterable[Tensor], Iterable[dict[str, Any]], Iterable[tuple[str, Tensor]]]
 Loss = TypeVar("Loss")
@@ -75,9 +75,26 @@ class FusedOptimizer(Optimizer):
 
     def master_params(self) -> list[Tensor]:
         """Float32 copies of the parameters, in order, with the precision of any master weights."""
+        self._updater.check_own_weights("master_params()")
         self._updater.conveyors.drain()
         members = members_of(self.param_groups, list(map(self._settings, self.param_groups)))
         return [master_value(m.param, self.state.get(m.param, {}), m.scheme) for m in members]
+
+    def ema_params(self) -> list[Tensor]:
+        """The averages themselves, in order. A parameter that has none stands for its own."""
+        return access.ema_params(self)
+
+    def ema_weights(self) -> AbstractContextManager[None]:
+        """The parameters hold their averages in here, and their own bits again afterwards."""
+        return access.ema_weights(self)
+
+    def get_state(self, param: Tensor) -> dict[str, Tensor]:
+        """Copies of a parameter's state under torch's keys, in float32 whatever the format."""
+        return access.get_state(self, param)
+
+    def set_state(self, param: Tensor, **values: Tensor | float) -> None:
+        """Takes any of the keys of `get_state`, and `master`. If it raises, nothing has changed."""
+        access.set_state(self, param, values)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -112,6 +129,7 @@ class FusedOptimizer(Optimizer):
             self._follow([param_group])
 
     def state_dict(self) -> dict[str, Any]:
+        self._updater.check_own_weights("The optimizer's state_dict()")
         self._updater.conveyors.drain()
         for_any_sharding = _callers.is_distributed_checkpoint()
 
@@ -124,6 +142,7 @@ class FusedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, it keeps the state's dtypes, and changes nothing unless it all fits."""
+        self._updater.check_own_weights("The optimizer's load_state_dict()")
         if not isinstance(state_dict, Mapping):
             raise ValueError(f"a checkpoint is a dict, not a {type(state_dict).__name__}")
         state_dict = dict(state_dict)
@@ -148,6 +167,7 @@ class FusedOptimizer(Optimizer):
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._updater.check_own_weights("A copy or a pickle of the optimizer")
         self._updater.conveyors.drain()
         return checkpoint.marked(Optimizer.__getstate__(self))
 
@@ -181,6 +201,10 @@ class FusedOptimizer(Optimizer):
             ema_decay=0.0 if (decay := checked.get("ema_decay")) is None else decay,
             **self._numbers(checked),
         )
+
+    def _stages(self, params: list[list[Any]], applied: Container[int]) -> Stages | None:
+        """For one update, whose arguments these are."""
+        return None
 
     def _with_the_update(self, found_inf: Scalar | None) -> Sequence[partial[Any]]:
         """Calls of builtins that are to happen if and only if the kernels are launched."""
@@ -232,6 +256,7 @@ class FusedOptimizer(Optimizer):
     @_compat.never_compiled
     def _update(self) -> None:
         updater = self._updater
+        updater.check_own_weights("step()")
         # GradScaler sets both for one call.
         grad_scale: Scalar | None = getattr(self, "grad_scale", None)
         found_inf: Scalar | None = getattr(self, "found_inf", None)
