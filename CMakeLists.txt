@@ -32,10 +32,12 @@ set(CMAKE_SKIP_RPATH ON)
 # -Wpsabi is about passing vectors between functions, and those functions are always inlined.
 set(host_flags -Wall -Wextra -Wno-psabi -ffunction-sections -fdata-sections
                -ffile-prefix-map=${PROJECT_SOURCE_DIR}=. -ffile-prefix-map=${PROJECT_BINARY_DIR}=.)
-# These passes of gcc 14.3 miscompile LAMB's float64 kernels, whose vectors share stack slots.
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU"
-   AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 14)
-  list(APPEND host_flags -mno-early-ldp-fusion -mno-late-ldp-fusion)
+# Where their vectors share stack slots, LAMB's float64 kernels come out wrong from gcc 14.3.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  list(APPEND host_flags -fstack-reuse=none)
+  if(CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 14)
+    list(APPEND host_flags -mno-early-ldp-fusion -mno-late-ldp-fusion)
+  endif()
 endif()
 if(FUSEDOPT_WERROR)
   list(APPEND host_flags -Werror)
