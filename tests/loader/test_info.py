@@ -44,7 +44,7 @@ def test_machine_without_a_driver(site):
     assert (report["ok"], report["driver"]) == (True, None)
     for fact in ["sm_61 sm_70", "compute_70", "GNU 11.4.0", "2.11.0+cu130", "avx2 kernels"]:
         assert fact in text
-    assert " fusedopt-cu130-torch211==" in text
+    assert f"run scripts/install {sys.executable}" in text
     assert site.python("-m", "fusedopt.info").stdout == f"{text}\n"
 
 
@@ -73,7 +73,7 @@ def test_gpu_that_no_backend_serves(site):
     assert (report["ok"], report["backend"]) == (False, None)
     assert [device["backend"] for device in report["devices"]] == ["portable", None]
     assert "Problem: GPU 0 (Test GPU, sm_90) cannot be served" in text
-    assert " fusedopt-cu130-torch211==" in text
+    assert f"run scripts/install {sys.executable}" in text
 
 
 def test_gpu_that_refuses_the_kernels(site):
@@ -92,7 +92,7 @@ def test_occupied_gpu_is_not_blamed_on_the_wheel(site, error):
     site.add_backend(source=f"{WORKING}\nprobe_gpu = 'CUDA error: {error}'.format")
     report, text = info(site)
     assert report["problems"][0]["fix"][0].startswith("free the GPU")
-    assert "pip install" not in text
+    assert "scripts/install" not in text
 
 
 def test_gpu_that_torch_cannot_use(site):
@@ -134,7 +134,7 @@ def test_another_operating_system(site, system, name):
     assert process.returncode == 1
     assert process.stdout.count("Problem:") == 1
     assert f"on {name} it serves no GPU and not the CPU" in process.stdout
-    assert "pip install" not in process.stdout
+    assert "scripts/install" not in process.stdout
 
 
 def test_too_old_a_python(site):
