@@ -32,9 +32,10 @@ set(CMAKE_SKIP_RPATH ON)
 # -Wpsabi is about passing vectors between functions, and those functions are always inlined.
 set(host_flags -Wall -Wextra -Wno-psabi -ffunction-sections -fdata-sections
                -ffile-prefix-map=${PROJECT_SOURCE_DIR}=. -ffile-prefix-map=${PROJECT_BINARY_DIR}=.)
-# Where their vectors share stack slots, LAMB's float64 kernels come out wrong from gcc 14.3.
+# LAMB's float64 kernels come out wrong from gcc 14.3 if it may reorder their vectors' loads and
+# stores on the stack by their types.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  list(APPEND host_flags -fstack-reuse=none)
+  list(APPEND host_flags -fno-strict-aliasing -fstack-reuse=none)
   if(CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 14)
     list(APPEND host_flags -mno-early-ldp-fusion -mno-late-ldp-fusion)
   endif()
