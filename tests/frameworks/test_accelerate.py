@@ -32,10 +32,10 @@ def test_trains_as_with_torchs_adamw(train, switch_to_torch, device, mixed):
 def test_a_prepared_optimizer_takes_set_to_none(kind):
     """torch.distributed.checkpoint passes it, when the Trainer resumes under FSDP2."""
     accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
-    weight = torch.ones(2, requires_grad=True)
+    weight = torch.ones(2, 1, requires_grad=True)
     optimizer = accelerator.prepare(kind([weight]))
     weight.sum().backward()
     optimizer.zero_grad(set_to_none=False)
-    assert weight.grad.tolist() == [0, 0]
+    assert weight.grad.tolist() == [[0], [0]]
     optimizer.zero_grad(set_to_none=True)
     assert weight.grad is None
