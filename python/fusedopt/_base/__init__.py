@@ -3,7 +3,7 @@
 from . import floor  # noqa: F401 (First, since the others may not import on an older torch.)
 from .optimizer import FusedOptimizer, Params
 from .options import OPTIONS, checked, options_among
-from .state import has_host_state
+from .state import codes, has_host_state
 from .step import Accepted, Stages
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Params",
     "Stages",
     "checked",
+    "codes",
     "has_host_state",
     "options_among",
 ]

@@ -3,6 +3,7 @@
 optimizer.py   the class
 groups.py      sorts a model's parameters
 matrices.py    how a parameter is cut into matrices
+jobs.py        what there is to do for a parameter, or for a part of a large one
 schedule.py    deals those out to waves, which bound the memory, and to ranks
 stages.py      the two passes of each wave
 exchange.py    brings the shards of a matrix to one rank, and back

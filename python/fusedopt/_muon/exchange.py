@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .schedule import Job, Wave
+from .jobs import Job
+from .schedule import Wave
 from .scratch import Scratch, cut
 
 

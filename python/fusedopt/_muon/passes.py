@@ -13,7 +13,7 @@ from torch import Tensor
 from .._base import Accepted
 from .._distributed import inner
 from .._engine import Columns, Group, Scalar, Settings, Update, rules
-from .schedule import Job
+from .jobs import Job
 from .scratch import Scratch
 
 _DIRECTING = rules.MUON._replace(has_stages=False)
@@ -41,7 +41,8 @@ class Passes:
                 flat = scratch.take(torch.float32, direction.numel())
                 after.append(partial(direction.copy_, flat.as_strided(direction.shape, strides)))
                 direction = after[-1].args[0]
-            rows.append((job, direction, self._accepted.grad_of(job.index, job.param)))
+            grad = job.part_of(self._accepted.grad_of(job.index, job.param))
+            rows.append((job, direction, grad))
         return [self._update(self._first, rows, self._accepted.grad_scale), *after]
 
     def second(self, results: Iterable[tuple[Job, Tensor]]) -> Update:
@@ -58,10 +59,15 @@ class Passes:
         for number, own in by_group.items():
             jobs, params, grads = zip(*own)
             entries = [self._accepted.state[job.param] for job in jobs]
-            tensors = {"param": list(params), "grad": list(grads)}
+            tensors: dict[str, list[Any]] = {"param": list(params), "grad": list(grads)}
+            parts = [(at, job) for at, job in enumerate(jobs) if job.start is not None]
             for key in settings[number].scheme.keys:
                 found = [each.get(key) for each in entries]
-                tensors[key] = [t if t is None or type(t) is Tensor else inner(t) for t in found]
+                found = [t if t is None or type(t) is Tensor else inner(t) for t in found]
+                for at, job in parts:
+                    if (whole := found[at]) is not None:
+                        found[at] = job.part_of_state(key, whole)
+                tensors[key] = found
             columns.append(Columns(number, [job.index for job in jobs], tensors))
         update = Update(list(self._accepted.rates), settings, columns=columns)
         assert not update.refusals, "the whole update has accepted these tensors"

@@ -11,32 +11,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from .._distributed import Span, inner, is_dtensor
+from .._base import codes
+from .._distributed import Span
 from .iteration import bytes_for, dtype_on
-from .matrices import Cutter, Kind
+from .jobs import Job
+from .matrices import Kind
 from .scratch import room_for
 
 SCRATCH_BYTES = 950_000_000
-_PLAIN = Tensor, torch.nn.Parameter
-
-
-class Job(NamedTuple):
-    """One parameter."""
-
-    index: int  # type: ignore[assignment]
-    group: int
-    param: Tensor
-    dense: Tensor  # This rank's part.
-    kind: Kind
-    shape: tuple[int, ...]  # Of what its owner orthogonalizes.
-    span: Span | None  # The ranks that hold pieces of its matrices...
-    axis: int  # ...which are cut along this.
-
-    @property
-    def matrices(self) -> int:
-        return math.prod(self.shape) // self.kind.size
 
 
 class Wave(NamedTuple):
@@ -49,39 +32,6 @@ class Wave(NamedTuple):
     bytes: int  # No rank needs more scratch than this.
 
 
-def job_for(index: int, group: int, param: Tensor, cutter: Cutter) -> Job:
-    """Raises ValueError with advice."""
-    if type(param) in _PLAIN:
-        return Job(index, group, param, param, cutter.cut(param), param.shape, None, 0)
-    dense = inner(param)
-    job = Job(index, group, param, dense, cutter.cut(param), dense.shape, None, 0)
-    return _gathered(job, cutter.is_stack(param.shape)) if is_dtensor(param) else job
-
-
-def _gathered(job: Job, is_stack: bool) -> Job:
-    param: Any = job.param
-    mesh, placements = param.device_mesh, param.placements
-    # A stack that is cut between its matrices needs no exchange.
-    cuts = [
-        (dim, each)
-        for dim, each in enumerate(placements)
-        if mesh.size(dim) > 1
-        and not each.is_replicate()
-        and not (is_stack and getattr(each, "dim", None) == 0)
-    ]
-    if not cuts:
-        return job
-    dim, placement = cuts[0]
-    if len(cuts) > 1 or type(placement).__name__ != "Shard":
-        raise ValueError(
-            f"it is placed as {placements}, and Muon can gather a matrix along only one "
-            "dimension of a mesh. Shard it with fully_shard alone, or use AdamW for it"
-        )
-    shape = list(job.shape)
-    shape[placement.dim] = param.shape[placement.dim]
-    return job._replace(shape=tuple(shape), span=Span(mesh, (dim,)), axis=placement.dim)
-
-
 def waves_of(jobs: Iterable[Job]) -> Iterator[Wave]:
     alike: dict[tuple[Any, ...], list[Job]] = defaultdict(list)
     for job in jobs:
@@ -91,11 +41,23 @@ def waves_of(jobs: Iterable[Job]) -> Iterator[Wave]:
     places: dict[tuple[torch.device, Span | None], list[list[Job]]] = defaultdict(list)
     for (device, span, *_), run in alike.items():
         if 0 not in run[0].shape:
-            places[device, span].append(run)
+            places[device, span] += _in_parts(run)
     for (device, span), runs in places.items():
         # The dearest first, so that the cheap ones can even out the ranks.
         runs.sort(key=lambda run: (_cost(run[0].kind), run[0].kind), reverse=True)
         yield from _waves(device, span, runs)
+
+
+def _in_parts(run: list[Job]) -> list[list[Job]]:
+    """Cuts parameters that are too large for a wave between their matrices."""
+    first = run[0]
+    if _bytes_for(run, first.matrices) <= SCRATCH_BYTES or not all(job.has_parts for job in run):
+        return [run]
+    # A part holds whole matrices, and whole blocks of 8-bit state.
+    length, slab = first.shape[0], math.prod(first.shape[1:])
+    unit = math.lcm(first.kind.size, codes.BLOCK, slab)
+    each = max(SCRATCH_BYTES // _bytes_for(run, unit // first.kind.size), 1) * unit // slab
+    return [[job.part(start, each) for job in run] for start in range(0, length, each)]
 
 
 def _waves(device: torch.device, span: Span | None, runs: Iterable[list[Job]]) -> Iterator[Wave]:
@@ -104,10 +66,8 @@ def _waves(device: torch.device, span: Span | None, runs: Iterable[list[Job]]) -
     owned: list[list[Job]] = [[] for _ in range(ranks)]
     work, held, shared = [0] * ranks, [0] * ranks, 0
     for run in runs:
-        kind, shape, matrices = run[0].kind, run[0].shape, run[0].matrices
-        cost, own = matrices * _cost(kind), bytes_for(kind, matrices, torch.finfo(dtype).bits // 8)
-        if span or not all(job.dense.is_contiguous() for job in run):
-            own += room_for(math.prod(shape), 4)  # Its pieces as they arrive, or a strided copy.
+        shape, matrices = run[0].shape, run[0].matrices
+        cost, own = matrices * _cost(run[0].kind), _bytes_for(run, matrices)
         length = shape[run[0].axis]
         piece = room_for(math.prod(shape) // length * -(-length // ranks), 4)
         everyones = 2 * piece if span else 0  # A piece as it leaves, and a strided copy.
@@ -121,6 +81,15 @@ def _waves(device: torch.device, span: Span | None, runs: Iterable[list[Job]]) -
             held[owner] += own
             shared += everyones
     yield Wave(device, dtype, span, owned, max(held) + shared)
+
+
+def _bytes_for(run: list[Job], matrices: int) -> int:
+    """The scratch that so many matrices of these jobs take on the rank that owns them."""
+    first = run[0]
+    own = bytes_for(first.kind, matrices, torch.finfo(dtype_on(first.dense.device)).bits // 8)
+    if first.span or not all(job.dense.is_contiguous() for job in run):
+        own += room_for(matrices * first.kind.size, 4)  # Pieces as they arrive, or a strided copy.
+    return own
 
 
 def _cost(kind: Kind) -> int:

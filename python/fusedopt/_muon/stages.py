@@ -25,9 +25,10 @@ from .._distributed import check_norms_are_whole, is_elsewhere
 from .._engine import Calls, Group, Update, Verdict, refused
 from .exchange import Exchange
 from .iteration import Iteration
+from .jobs import Job, job_for
 from .matrices import Cutter, is_muon
 from .passes import Passes
-from .schedule import Job, Wave, job_for, waves_of
+from .schedule import Wave, waves_of
 from .scratch import Scratch, cut
 
 Stage = Union[Update, partial[Any]]

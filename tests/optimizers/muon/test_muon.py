@@ -208,17 +208,61 @@ def test_inside_backward_a_bad_gradient_skips_its_own_matrix(device):
     assert params[1].isfinite().all()
 
 
+def scratch_of_a_step(optimizer, monkeypatch, limit):
+    sizes, empty = [], torch.empty
+
+    def noted(*size, **options):
+        if options.get("dtype") == torch.uint8:
+            sizes.append(size[0])
+        return empty(*size, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(schedule, "SCRATCH_BYTES", limit)
+        patch.setattr(torch, "empty", noted)
+        optimizer.step()
+    return max(size for size in sizes if isinstance(size, int))
+
+
 def test_many_waves_give_the_result_of_one_within_their_memory(device, monkeypatch):
     params = make_params(4 * [(40, 24), (24, 24)] + [7, 7], device)
     together, apart = mixed(params), mixed(twins := clones(params))
     give_grads(params, twins)
     together.step()
-    monkeypatch.setattr(schedule, "SCRATCH_BYTES", 40_000)
-    sizes, empty = [], torch.empty
-    monkeypatch.setattr(torch, "empty", lambda size, **k: sizes.append(size) or empty(size, **k))
-    apart.step()
-    assert 20_000 < max(sizes) <= 40_000
+    assert 20_000 < scratch_of_a_step(apart, monkeypatch, 40_000) <= 40_000
     torch.testing.assert_close(params, twins, rtol=0, atol=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "group"),
+    [((27, 12, 20), {}), ((27, 24, 8), {"row_parts": 2}), ((648, 20), {"row_parts": 54})],
+    ids=str,
+)
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"state_dtype": "int8", "ema_decay": 0.5, "state_device": "cpu"}],
+    ids=["plain", "lean"],
+)
+def test_a_large_stack_goes_in_parts(device, monkeypatch, shape, group, is_transposed, options):
+    def stack():
+        torch.manual_seed(0)
+        values = torch.randn(shape, device=device).bfloat16()
+        return values.mT.contiguous().mT if is_transposed and len(shape) == 3 else values
+
+    options = {"lr": 0.02, "master_weights": True, "max_grad_norm": 1.0, **options}
+    pair = [fusedopt.Muon([{"params": [stack()], **group}], **options) for _ in range(2)]
+    whole, parted = pair
+    for _ in range(3):
+        give_grads(*map(params_of, pair))
+        assert scratch_of_a_step(whole, monkeypatch, 10**9) > 60_000
+        assert scratch_of_a_step(parted, monkeypatch, 60_000) <= 60_000
+    states = [{**each.get_state(*params_of(each)), "": each.master_params()} for each in pair]
+    assert states[1]["step"] == 3
+    moves = [state.pop("")[0] - stack() for state in states]
+    assert error_of(moves[1], moves[0].double()) < 0.03
+    assert error_of(*(state["momentum_buffer"].double() for state in states)) < 0.03
+    if "ema" in states[0]:
+        assert error_of(*(state["ema"].double() - stack() for state in states)) < 0.03
 
 
 @pytest.mark.parametrize("steps", [0, 2])
@@ -239,7 +283,9 @@ def test_running_out_of_memory_changes_nothing(device, monkeypatch, steps):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shapes", [[(4096, 1024)] * 40, [(2048, 2048)] * 20], ids=["tall", "square"]
+    "shapes",
+    [[(4096, 1024)] * 40, [(2048, 2048)] * 20, [(128, 768, 2048)]],
+    ids=["tall", "square", "stack"],
 )
 def test_temporaries_stay_within_a_gigabyte(shapes):
     step_together(optimizer := fusedopt.Muon(make_params(shapes, "cuda")), steps=1)

@@ -4,6 +4,7 @@ from .arrays import AVERAGE, StateError, check_can_be_coded, check_like, scheme_
 from .conform import LAST_FLOAT32_COUNT, conformed, count_from
 from .convert import converted
 from .extent import NO_MEMORY, lacks_memory, span_of
+from .formats import codes
 from .formats.codes import CodedEntry
 from .host_room import check_host_room, host_bytes
 from .masters import has_low_bits, left_over, master_value, set_master_value
@@ -20,6 +21,7 @@ __all__ = [
     "check_can_be_coded",
     "check_host_room",
     "check_like",
+    "codes",
     "conformed",
     "converted",
     "count_from",
