@@ -8,6 +8,7 @@ import platform
 import shutil
 import sys
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -16,7 +17,7 @@ import fusedopt
 
 def compare_dtypes(kind: Callable[..., torch.optim.Optimizer]) -> None:
     """Each dtype has kernels of its own, and a compiler can get just one of them wrong."""
-    start, grad = torch.randn(2, 1003).bfloat16()
+    start, grad = torch.randn(2, 17, 59).bfloat16()
     results = []
     for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
         param = start.to(dtype, copy=True)
@@ -42,7 +43,15 @@ def main() -> None:
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
-    for kind in (fusedopt.AdamW, fusedopt.LAMB, fusedopt.Lion, fusedopt.Adagrad):
+    sgd = partial(fusedopt.SGD, momentum=0.9)
+    for kind in (
+        fusedopt.AdamW,
+        fusedopt.LAMB,
+        fusedopt.Lion,
+        fusedopt.Adagrad,
+        sgd,
+        fusedopt.Muon,
+    ):
         compare_dtypes(kind)
 
     # A refusal unwinds through the module's own C++ runtime, which is where a bad link aborts.
