@@ -1,4 +1,4 @@
-# docs/building.md describes the options.
+# docs/installing.md describes the options.
 cmake_minimum_required(VERSION 3.24)
 project(fusedopt LANGUAGES NONE)
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")

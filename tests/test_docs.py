@@ -50,7 +50,7 @@ def run(page, blocks, folder):
 
 def case(page):
     """Each page takes a Python of its own, and seconds to import torch there."""
-    marks = () if page.name in ("README.md", "api.md") else pytest.mark.slow
+    marks = () if page.name in ("README.md", "training.md") else pytest.mark.slow
     return pytest.param(page, id=page.name, marks=marks)
 
 
@@ -62,7 +62,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 def test_the_examples_for_a_gpu_run(tmp_path):
-    run(ROOT / "docs/api.md", examples(ROOT / "docs/api.md"), tmp_path)
+    run(ROOT / "docs/training.md", examples(ROOT / "docs/training.md"), tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,6 +1,6 @@
 """The DeepSpeed code that fusedopt stands in for, as digests of its texts.
 
-`_recognition.py` compares a release with these. docs/deepspeed.md says how to add a release.
+`_recognition.py` compares a release with these. docs/testing.md says how to add a release.
 """
 
 from __future__ import annotations

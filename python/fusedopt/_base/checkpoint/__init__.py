@@ -1,4 +1,4 @@
-"""Converts between an optimizer's state and checkpoints. docs/checkpoints.md has the formats."""
+"""Converts between an optimizer's state and checkpoints. docs/formats.md has the formats."""
 
 from .export import export, without_strays
 from .groups import FORMAT_KEY, merged_groups
