@@ -50,7 +50,7 @@ def run(page, blocks, folder):
 
 def case(page):
     """Each page takes a Python of its own, and seconds to import torch there."""
-    marks = () if page.name in ("README.md", "training.md") else pytest.mark.slow
+    marks = () if page.name in ("README.md", "training.md", "offload.md") else pytest.mark.slow
     return pytest.param(page, id=page.name, marks=marks)
 
 
