@@ -46,7 +46,7 @@ PyObject* read_entry(PyObject* entry, const Scheme& scheme, ByRole& tensors) {
 // run's tensors, then prefetch them all, then read them. find() returns false to pass one over.
 template <class Find, class Read>
 void Update::read_prefetched(size_t count, Find find, Read read) {
-  constexpr size_t kRunLength = 16;
+  constexpr size_t kRunLength = 4;
   const Reader::Scope scope;
   extents_.reserve(count);
   std::array<Candidate, kRunLength> run;

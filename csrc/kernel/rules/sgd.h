@@ -17,8 +17,8 @@ struct Sgd {
   static constexpr bool kLayerwise = false;
 
   using Variants =
-      WithKernelsFor<WithOptional<Float32>, WithOptional<Float32Coded>,
-                     WithOptional<BFloat16StochasticCoded>,
+      WithKernelsFor<WithOptional<Float32>, WithOptional<BFloat16Stochastic>,
+                     WithOptional<Float32Coded>, WithOptional<BFloat16StochasticCoded>,
                      WithOptional<BFloat16Master24StochasticCoded>, AnyCoded, WithOptional<Dense>>;
 
   struct Numbers {

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt._muon import schedule
+from fusedopt._muon import schedule, stages
+from fusedopt._muon.scratch import Scratch
 from optimizers.memory.models import LEAN, Model, train
 from optimizers.muon.exact import USUAL, error_of, first_update, orthogonal
 from runs import clones, give_grads, make_params, params_of, snapshot, step_together, through_a_file
@@ -154,7 +155,8 @@ def test_small_updates_count_in_plain_bf16(device):
     for _ in range(40):
         optimizer.step()
     exact = 0.04 * orthogonal(p.grad)
-    assert ((1 - p.double()) * exact).sum() / exact.square().sum() == pytest.approx(1, abs=0.05)
+    share = ((1 - p.double()) * exact).sum() / exact.square().sum()
+    assert share.item() == pytest.approx(1, abs=0.05)
 
 
 def test_8_bit_momentum_stays_near_float32(device):
@@ -209,18 +211,17 @@ def test_inside_backward_a_bad_gradient_skips_its_own_matrix(device):
 
 
 def scratch_of_a_step(optimizer, monkeypatch, limit):
-    sizes, empty = [], torch.empty
+    sizes = []
 
-    def noted(*size, **options):
-        if options.get("dtype") == torch.uint8:
-            sizes.append(size[0])
-        return empty(*size, **options)
+    def noted(memory):
+        sizes.append(len(memory))
+        return Scratch(memory)
 
     with monkeypatch.context() as patch:
         patch.setattr(schedule, "SCRATCH_BYTES", limit)
-        patch.setattr(torch, "empty", noted)
+        patch.setattr(stages, "Scratch", noted)
         optimizer.step()
-    return max(size for size in sizes if isinstance(size, int))
+    return max(sizes)
 
 
 def test_many_waves_give_the_result_of_one_within_their_memory(device, monkeypatch):
