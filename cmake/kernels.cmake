@@ -36,7 +36,8 @@ target_link_libraries(fusedopt_kernels INTERFACE ${static_cudart} pthread dl rt)
 if(kernels_cuda)
   target_sources(fusedopt_kernels PRIVATE csrc/cuda/conveyor.cpp csrc/cuda/device.cpp
                                           csrc/cuda/executor.cu csrc/cuda/graphs.cpp
-                                          csrc/cuda/pinned.cpp csrc/cuda/staging.cpp)
+                                          csrc/cuda/matrices.cu csrc/cuda/pinned.cpp
+                                          csrc/cuda/staging.cpp)
   target_include_directories(fusedopt_kernels SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(fusedopt_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
 

@@ -8,6 +8,7 @@
 
 #include "binding/containers.h"
 #include "binding/update.h"
+#include "core/matrices.h"
 
 namespace py = pybind11;
 
@@ -63,6 +64,28 @@ void define(py::module_& module) {
   module.def("address_on", [](int device, uintptr_t pinned) {
     return uintptr_t(cuda::address_on(device, reinterpret_cast<void*>(pinned)));
   });
+
+  py::class_<cuda::Matrices>(module, "Matrices", py::module_local())
+      .def(py::init([](int device, uintptr_t stream, uintptr_t data, uint32_t count, int64_t rows,
+                       int64_t columns) {
+        return cuda::Matrices{
+            device, reinterpret_cast<void*>(stream), reinterpret_cast<void*>(data), count, rows,
+            columns};
+      }))
+      .def(
+          "normalize",
+          [](const cuda::Matrices& target, uintptr_t source, uintptr_t norms, float least_norm,
+             float new_norm) {
+            cuda::normalize(target, reinterpret_cast<const float*>(source),
+                            reinterpret_cast<const float*>(norms), least_norm, new_norm);
+          },
+          py::call_guard<py::gil_scoped_release>())
+      .def(
+          "reflect",
+          [](const cuda::Matrices& squares, int band, uintptr_t copy) {
+            cuda::reflect(squares, band, reinterpret_cast<void*>(copy));
+          },
+          py::call_guard<py::gil_scoped_release>());
 
   py::class_<cuda::HostLink>(module, "HostLink", py::module_local())
       .def(py::init([](int device, uintptr_t dock, size_t bytes) {

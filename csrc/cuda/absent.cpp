@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "core/executor.h"
+#include "core/matrices.h"
 
 namespace fusedopt::cuda {
 namespace {
@@ -19,5 +20,7 @@ void* address_on(int, void*) { refuse(); }
 void probe(int) { refuse(); }
 Skips* lasting_skips(int) { refuse(); }
 const volatile uint32_t* watch_graph(int, void*) { refuse(); }
+void normalize(const Matrices&, const float*, const float*, float, float) { refuse(); }
+void reflect(const Matrices&, int, void*) { refuse(); }
 
 }  // namespace fusedopt::cuda

@@ -14,6 +14,7 @@ from .backend import types_among, values_in
 from .conveyors import Conveyors
 from .errors import cause_of, describe, name_of, refused
 from .graph_memory import hold_for_graph, is_capturing, release_ended_graphs
+from .matrices import normalizing, reflecting
 from .native import Entry, Group, Refusal, State
 from .outcome import Outcome, joined
 from .pinned import address_on, pinned_zeros
@@ -47,7 +48,9 @@ __all__ = [
     "is_capturing",
     "joined",
     "name_of",
+    "normalizing",
     "pinned_zeros",
+    "reflecting",
     "refused",
     "release_ended_graphs",
     "rules",

@@ -5,9 +5,12 @@ groups.py      sorts a model's parameters
 matrices.py    how a parameter is cut into matrices
 jobs.py        what there is to do for a parameter, or for a part of a large one
 schedule.py    deals those out to waves, which bound the memory, and to ranks
-stages.py      the two passes of each wave
+stages.py      the order of each wave's work
+scratch.py     the memory that the waves use in turn
+passes.py      the two passes over a wave's elements
 exchange.py    brings the shards of a matrix to one rank, and back
-iteration.py   the matrix products between the passes
+iteration.py   the Newton-Schulz iteration between the passes
+products.py    its matrix products
 """
 
 from .groups import muon_groups

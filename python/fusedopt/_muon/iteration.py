@@ -7,14 +7,16 @@ R <- M R M, and multiply X once, by the product Q of its M. This is the Gram for
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._engine import normalizing
 from .matrices import Kind, Triple
+from .products import Call, Operand, product
 from .scratch import Scratch, room_for
 
 # Q magnifies the rounding errors of R, and grows by a in each step. Beyond this, R is formed anew.
@@ -23,8 +25,6 @@ _THIN = 128  # With so few rows those errors do not average out, and a run is on
 # X and R are kept this much larger than they are, or a large matrix would be subnormal in fp16.
 _LIFT = 64.0
 _LEAST_NORM = 1e-15  # Below it, squares have underflowed.
-# A symmetric product with this many rows is formed in bands, each from the diagonal on.
-_BANDED_FROM, _BANDS = 2048, 4
 _SQUARES = 4
 
 
@@ -41,107 +41,105 @@ def bytes_for(kind: Kind, count: int, element_size: int) -> int:
     return directions + norms + _SQUARES * room_for(count * kind.side**2, element_size)
 
 
+class Course(NamedTuple):
+    """Kinds that have the same one share the products of their squares."""
+
+    side: int
+    runs: tuple[tuple[Triple, ...], ...]
+
+
+def course_of(kind: Kind, device: torch.device, dtype: torch.dtype) -> Course:
+    # Staying with the squares saves work only on an oblong. And on the CPU, a setting of torch's
+    # can have float32 multiplied as bf16.
+    stays = 2 * kind.size > 3 * kind.side**2 and (device.type == "cuda" or dtype != torch.float32)
+    longest = _LONGEST_RUN - (kind.side <= _THIN) if stays else 1
+    return Course(kind.side, tuple(_runs(kind.polynomials, longest)))
+
+
 class Iteration:
-    """Fill `directions` and make the `calls`, and `result` has the update without the rate."""
+    """Fill `directions` and make the `calls`, and `results` has the updates without the rate.
+
+    Both have a batch for each kind in `counts`.
+    """
+
+    def __init__(
+        self, course: Course, counts: Mapping[Kind, int], dtype: torch.dtype, scratch: Scratch
+    ) -> None:
+        side, runs = course
+        shape = sum(counts.values()), side, side
+        self._squares = [Operand(scratch.take(dtype, *shape), side) for _ in range(_SQUARES)]
+        batches = [_Batch(kind, count, dtype, scratch) for kind, count in counts.items()]
+        grams = [Operand(r, side) for r in self._squares[0].whole.split([*counts.values()])]
+        self.directions = [batch.directions for batch in batches]
+        self.calls = [call for batch in batches for call in batch.normalization(scratch)]
+        for number, run in enumerate(runs, start=1):
+            for batch, r in zip(batches, grams):
+                self.calls += r.banded_product(*batch.gram_factors, 1 / _LIFT)
+            for batch, q in zip(batches, self._factor(run).split([*counts.values()])):
+                scale = batch.kind.gain / _LIFT if number == len(runs) else 1.0
+                self.calls.append(batch.multiplication(q, scale))
+        if not runs:
+            self.calls += [partial(each.x.mul_, each.kind.gain / _LIFT) for each in batches]
+        self.results = [batch.x for batch in batches]
+
+    def _factor(self, run: Sequence[Triple]) -> Tensor:
+        """Q for these steps, from the bands of R."""
+        r, q, m, spare = self._squares
+        for number, (a, b, c) in enumerate(run):
+            target = m if number else q
+            self.calls += r.reflection(copy=target)
+            self.calls += target.symmetric_product(r, r, c / _LIFT**2, kept=b / _LIFT)
+            self.calls.append(partial(target.diagonal.add_, a))
+            if number + 1 < len(run):
+                self.calls += spare.symmetric_product(target, r)
+                self.calls += r.banded_product(spare, target)
+            if number:
+                self.calls += spare.symmetric_product(m, q)
+                q, spare = spare, q
+        return q.whole
+
+
+class _Batch:
+    """The X of one kind. It goes back and forth between its own memory and the directions'."""
 
     def __init__(self, kind: Kind, count: int, dtype: torch.dtype, scratch: Scratch) -> None:
         shape = count, kind.rows, kind.columns
+        self.kind, self._is_tall = kind, kind.rows > kind.columns
         self.directions = scratch.take(torch.float32, *shape)
-        self.calls: list[partial[Any]] = []
-        self._kind = kind
-        x = scratch.take(dtype, *shape)
-        self._normalize(x, scratch)
-        spare = self.directions.view(-1).view(dtype)[: x.numel()].view(shape)
-        self._squares = [scratch.take(dtype, count, kind.side, kind.side) for _ in range(_SQUARES)]
+        self.x = scratch.take(dtype, *shape)
+        self._spare = self.directions.view(-1).view(dtype)[: self.x.numel()].view(shape)
+        self.gram_factors, self._spare_factors = map(self._factors_of, (self.x, self._spare))
 
-        # Staying with the squares saves work only on an oblong. And on the CPU, a setting of
-        # torch's can have float32 multiplied as bf16.
-        stays = 2 * kind.size > 3 * kind.side**2 and (x.is_cuda or dtype != torch.float32)
-        runs = list(_runs(kind.polynomials, _LONGEST_RUN - (kind.side <= _THIN) if stays else 1))
-        for number, run in enumerate(runs, start=1):
-            q = self._factor(self._wide(x), run)
-            scale = kind.gain / _LIFT if number == len(runs) else 1.0
-            self._product(self._wide(spare), q, self._wide(x), scale)
-            x, spare = spare, x
-        if not runs:
-            self.calls.append(partial(x.mul_, kind.gain / _LIFT))
-        self.result = x
-
-    def _wide(self, x: Tensor) -> Tensor:
-        return x.transpose(1, 2) if self._kind.rows > self._kind.columns else x
-
-    def _normalize(self, x: Tensor, scratch: Scratch) -> None:
+    def normalization(self, scratch: Scratch) -> list[Call]:
         """Line by line first, since one long sum in float32 loses its later terms."""
-        count, norm = len(x), torch.linalg.vector_norm
-        lines = scratch.take(torch.float32, count, self._kind.side)
-        norms = scratch.take(torch.float32, count)
-        self.calls += [
-            partial(norm, self.directions.view(count, self._kind.side, -1), dim=2, out=lines),
+        count, side, norm = len(self.x), self.kind.side, torch.linalg.vector_norm
+        lines, norms = scratch.take(torch.float32, count, side), scratch.take(torch.float32, count)
+        return [
+            partial(norm, self.directions.view(count, side, -1), dim=2, out=lines),
             partial(norm, lines, dim=1, out=norms),
-            partial(norms.clamp_, min=max(self._kind.eps, _LEAST_NORM)),
-            partial(norms.div_, _LIFT),
-            partial(torch.div, self.directions, norms.view(count, 1, 1), out=x),
+            *normalizing(self.x, self.directions, norms, max(self.kind.eps, _LEAST_NORM), _LIFT),
         ]
 
-    def _factor(self, x: Tensor, run: Sequence[Triple]) -> Tensor:
-        """Q, for these steps."""
-        r, q, m, spare = self._squares
-        self._symmetric(r, x, x.transpose(1, 2), 1 / _LIFT)
-        for number, (a, b, c) in enumerate(run):
-            target = m if number else q
-            self._symmetric(target, r, r, c / _LIFT**2, plus=(r, b / _LIFT))
-            self.calls.append(partial(target.diagonal(0, 1, 2).add_, a))
-            if number + 1 < len(run):
-                self._symmetric(spare, target, r)
-                self._symmetric(r, spare, target)
-            if number:
-                self._symmetric(spare, m, q)
-                q, spare = spare, q
-        return q
+    def multiplication(self, q: Tensor, scale: float) -> Call:
+        """Also moves `x` to where the product will be."""
+        factors = (self.x, q.mT) if self._is_tall else (q, self.x)
+        self.x, self._spare = self._spare, self.x
+        self.gram_factors, self._spare_factors = self._spare_factors, self.gram_factors
+        return product(self.x, *factors, scale)
 
-    def _symmetric(
-        self,
-        out: Tensor,
-        a: Tensor,
-        b: Tensor,
-        scale: float = 1.0,
-        plus: tuple[Tensor, float] | None = None,
-    ) -> None:
-        side = self._kind.side
-        if side < _BANDED_FROM:
-            return self._product(out, a, b, scale, plus)
-        band = -(-side // (128 * _BANDS)) * 128
-        for top in range(0, side, band):
-            rows, end = slice(top, top + band), top + band
-            more = plus and (plus[0][:, rows, top:], plus[1])
-            self._product(out[:, rows, top:], a[:, rows], b[:, :, top:], scale, more)
-            if end < side:
-                self.calls.append(
-                    partial(out[:, end:, rows].copy_, out[:, rows, end:].transpose(1, 2))
-                )
-
-    def _product(
-        self,
-        out: Tensor,
-        a: Tensor,
-        b: Tensor,
-        scale: float,
-        plus: tuple[Tensor, float] | None = None,
-    ) -> None:
-        if out.stride(2) != 1:  # torch would make a copy.
-            out, a, b = out.transpose(1, 2), b.transpose(1, 2), a.transpose(1, 2)
-        term, weight = plus or (out, 0.0)
-        self.calls.append(partial(torch.baddbmm, term, a, b, beta=weight, alpha=scale, out=out))
+    def _factors_of(self, x: Tensor) -> tuple[Operand, Operand]:
+        wide, tall = (x.mT, x) if self._is_tall else (x, x.mT)
+        return Operand(wide, self.kind.side), Operand(tall, self.kind.side)
 
 
-def _runs(polynomials: Sequence[Triple], longest: int) -> Iterator[list[Triple]]:
+def _runs(polynomials: Sequence[Triple], longest: int) -> Iterator[tuple[Triple, ...]]:
     run: list[Triple] = []
     growth = 1.0
     for each in polynomials:
         if run and (len(run) == longest or growth * abs(each[0]) > _MOST_GROWTH):
-            yield run
+            yield tuple(run)
             run, growth = [], 1.0
         run.append(each)
         growth *= abs(each[0])
     if run:
-        yield run
+        yield tuple(run)

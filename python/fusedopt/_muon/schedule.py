@@ -71,14 +71,16 @@ def _waves(device: torch.device, span: Span | None, runs: Iterable[list[Job]]) -
         length = shape[run[0].axis]
         piece = room_for(math.prod(shape) // length * -(-length // ranks), 4)
         everyones = 2 * piece if span else 0  # A piece as it leaves, and a strided copy.
-        for job in run:
+        while run:
             owner = work.index(min(work))
             if max(*held, held[owner] + own) + shared + everyones > SCRATCH_BYTES and any(held):
                 yield Wave(device, dtype, span, owned, max(held) + shared)
                 owned, held, shared = [[] for _ in range(ranks)], [0] * ranks, 0
-            owned[owner].append(job)
-            work[owner] += cost
-            held[owner] += own
+            count = 1 if span else max((SCRATCH_BYTES - held[owner]) // own, 1)
+            dealt, run = run[:count], run[count:]
+            owned[owner] += dealt
+            work[owner] += cost * len(dealt)
+            held[owner] += own * len(dealt)
             shared += everyones
     yield Wave(device, dtype, span, owned, max(held) + shared)
 

@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, Union
@@ -24,14 +23,15 @@ from .._base import Accepted, checked
 from .._distributed import check_norms_are_whole, is_elsewhere
 from .._engine import Calls, Group, Update, Verdict, refused
 from .exchange import Exchange
-from .iteration import Iteration
+from .iteration import Course, Iteration, course_of
 from .jobs import Job, job_for
-from .matrices import Cutter, is_muon
+from .matrices import Cutter, Kind, is_muon
 from .passes import Passes
+from .products import Call
 from .schedule import Wave, waves_of
 from .scratch import Scratch, cut
 
-Stage = Union[Update, partial[Any]]
+Stage = Union[Update, Call]
 
 
 class MuonStages:
@@ -102,16 +102,7 @@ def _memory_for(waves: Iterable[Wave]) -> dict[torch.device, Tensor]:
 def _stages_of(wave: Wave, scratch: Scratch, passes: Passes) -> Iterator[Stage]:
     exchange = Exchange(wave, scratch) if wave.span else None
     jobs = exchange.own_jobs if exchange else wave.owned[0]
-    directions: list[Tensor] = []
-    results: list[Tensor] = []
-    products: list[partial[Any]] = []
-    for kind, batch in groupby(jobs, attrgetter("kind")):
-        alike = list(batch)
-        shapes = [job.shape for job in alike]
-        iteration = Iteration(kind, sum(map(math.prod, shapes)) // kind.size, wave.dtype, scratch)
-        directions += cut(iteration.directions, shapes)
-        results += cut(iteration.result, shapes)
-        products += iteration.calls
+    directions, products, results = _iterations(jobs, wave, scratch)
     if not exchange:
         yield from passes.first(zip(jobs, directions), scratch)
         yield from products
@@ -122,3 +113,25 @@ def _stages_of(wave: Wave, scratch: Scratch, passes: Passes) -> Iterator[Stage]:
     yield from products
     yield from exchange.scatter(results, wave.dtype)
     yield passes.second(exchange.shards(wave.dtype))
+
+
+def _iterations(
+    jobs: Sequence[Job], wave: Wave, scratch: Scratch
+) -> tuple[list[Tensor], list[Call], list[Tensor]]:
+    """Each job's direction, the products, and each job's result. Jobs of one kind are adjacent."""
+    shapes = {kind: [job.shape for job in run] for kind, run in groupby(jobs, attrgetter("kind"))}
+    courses: dict[Course, dict[Kind, int]] = defaultdict(dict)
+    for kind, own in shapes.items():
+        count = sum(map(math.prod, own)) // kind.size
+        courses[course_of(kind, wave.device, wave.dtype)][kind] = count
+    products, directions, results = [], {}, {}
+    for course, counts in courses.items():
+        iteration = Iteration(course, counts, wave.dtype, scratch)
+        products += iteration.calls
+        directions.update(zip(counts, iteration.directions))
+        results.update(zip(counts, iteration.results))
+
+    def by_job(batches: dict[Kind, Tensor]) -> list[Tensor]:
+        return [each for kind, own in shapes.items() for each in cut(batches[kind], own)]
+
+    return by_job(directions), products, by_job(results)

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt._muon import iteration, schedule
+from fusedopt._muon import products, schedule
 from optimizers.muon.exact import POLAR_EXPRESS, USUAL, error_of, first_update, orthogonal
+from runs import give_grads
 
 pytestmark = pytest.mark.needs_torch(2, 2)
 
@@ -69,8 +70,20 @@ def test_and_on_thin_matrices_that_are_nearly_of_rank_1(device, shape):
 @pytest.mark.parametrize("shape", [(200, 200), (150, 400), (400, 150)], ids=str)
 @pytest.mark.parametrize("name", ["gaussian", "1/k^2", "rank 1"])
 def test_and_so_it_is_in_bands(device, monkeypatch, name, shape):
-    monkeypatch.setattr(iteration, "_BANDED_FROM", 100)
+    monkeypatch.setattr(products, "_BANDED_FROM", 100)
     check(INPUTS[name](*shape).to(device))
+
+
+@pytest.mark.parametrize("banded_from", [100, 2048])
+def test_matrices_of_several_shapes_share_their_products(device, monkeypatch, banded_from):
+    monkeypatch.setattr(products, "_BANDED_FROM", banded_from)
+    shapes = [(136, 400), (400, 136), (136, 136), (136, 400), (2, 300, 136), (40, 136)]
+    params = [torch.zeros(shape, device=device) for shape in shapes]
+    give_grads(params)
+    fusedopt.Muon(params, 1.0, 0.0).step()
+    for param in params:
+        gain = max(1, param.shape[-2] / param.shape[-1]) ** 0.5
+        assert error_of(-param / gain, orthogonal(param.grad)) < 0.02
 
 
 @pytest.mark.gpu
