@@ -53,6 +53,11 @@ class Scheme(NamedTuple):
         )
 
     @property
+    def of_weights(self) -> Scheme:
+        """Without the moments."""
+        return self._replace(moment_keys=(), block_keys=(), float_keys=(), moment_dtype=None)
+
+    @property
     def keys(self) -> tuple[str, ...]:
         return (
             self.elementwise_keys + self.block_keys + ((self.count_key,) if self.count_key else ())
@@ -67,6 +72,10 @@ class Settings(NamedTuple):
     scheme: Scheme
     # The backends read no further.
     needs: int  # Of those four, as bits. Even an infinite limit needs the global norm.
+
+    @property
+    def ema_decay(self) -> Scalar:
+        return self.numbers[SHARED_NUMBERS.index("ema_decay")]
 
 
 class Rule(NamedTuple):

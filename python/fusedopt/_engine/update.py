@@ -127,17 +127,15 @@ class Update:
         found_inf: Scalar | None = None,
         ranks: Ranks | None = None,
         then: Calls = (),
-        stages: Callable[[Verdict], Calls] | None = None,
+        stages: Sequence[Callable[[Verdict], Calls]] = (),
     ) -> Outcome:
         """`then` and `stages` give builtins that no interrupt may part from the first pass."""
         grad_squares, found_inf = self._measure(found_inf, ranks)
-        self.found_inf = found_inf  # As all ranks have it.
         calls = [part.launcher(grad_squares, found_inf) for part in self._parts]
         if stages:
             marks = [part.spoilt for part in self._parts if part.spoilt is not None]
-            calls += stages(
-                Verdict(grad_squares, found_inf, reduce(_add, marks) if marks else None)
-            )
+            verdict = Verdict(grad_squares, found_inf, reduce(_add, marks) if marks else None)
+            calls += [call for stage in stages for call in stage(verdict)]
         calls += then
         list(map(partial.__call__, calls))  # Python handles no signal between these.
         if ranks and self.layerwise:

@@ -24,7 +24,7 @@ class Muon(AdamRule):
     """
 
     _rule = rules.MUON
-    _own_options = (*rules.MUON.marks, *_OF_ADAMW, "use_muon", "flatten", "row_parts")
+    _own_options = (*rules.MUON.marks, *AdamRule._own_options, "use_muon", "flatten", "row_parts")
     _fixed_options = ("use_muon",)
 
     def __init__(

@@ -78,13 +78,12 @@ class Passes:
 def _in_two(whole: Settings, options: Group) -> tuple[Settings, Settings]:
     scheme = whole.scheme
     of_momentum = scheme._replace(weight_keys=(), average_key=None, widens=False)
-    of_weights = scheme._replace(moment_keys=(), block_keys=(), float_keys=(), moment_dtype=None)
     return (
         whole._replace(rule=_DIRECTING, numbers=(0.0, *whole.numbers[1:]), scheme=of_momentum),
         rules.SGD.settings(
-            of_weights,
+            scheme.of_weights,
             count=0.0,
-            ema_decay=0.0 if scheme.average_key is None else options["ema_decay"],
+            ema_decay=whole.ema_decay,
             weight_decay=options["weight_decay"],
         ),
     )

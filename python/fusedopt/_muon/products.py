@@ -52,7 +52,7 @@ class Operand:
 
     def reflection(self, copy: Operand | None = None) -> list[Call]:
         """Fills in the rest from the bands, and gives those to `copy` too."""
-        return reflecting(self.whole, self._band, copy and copy.whole)
+        return reflecting(self.whole, self._band, copy.whole if copy else None)
 
     def symmetric_product(
         self, a: Operand, b: Operand, scale: float = 1.0, kept: float = 0.0

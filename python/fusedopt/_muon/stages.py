@@ -124,7 +124,9 @@ def _iterations(
     for kind, own in shapes.items():
         count = sum(map(math.prod, own)) // kind.size
         courses[course_of(kind, wave.device, wave.dtype)][kind] = count
-    products, directions, results = [], {}, {}
+    products: list[Call] = []
+    directions: dict[Kind, Tensor] = {}
+    results: dict[Kind, Tensor] = {}
     for course, counts in courses.items():
         iteration = Iteration(course, counts, wave.dtype, scratch)
         products += iteration.calls

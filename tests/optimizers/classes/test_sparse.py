@@ -83,3 +83,21 @@ def test_weight_decay_is_refused_as_in_torch():
     table = torch.nn.Embedding(10, 4, sparse=True)
     with pytest.raises(RuntimeError, match="sparse, and weight_decay"):
         train(table, fusedopt.Adagrad(table.parameters(), weight_decay=0.1))
+
+
+@pytest.mark.parametrize("kind", [fusedopt.SGD, fusedopt.Adagrad])
+@pytest.mark.parametrize("is_other_sparse", [False, True])
+def test_a_parameter_that_shares_memory_is_refused_here_too(device, kind, is_other_sparse):
+    first = torch.zeros(4, 2, device=device)
+    second, grad = first.detach(), torch.ones_like(first)
+    first.grad, second.grad = grad.to_sparse(1), grad.to_sparse(1) if is_other_sparse else grad
+    with pytest.raises(RuntimeError, match="shares memory"):
+        kind([first, second]).step()
+    assert not first.any()
+
+
+def test_and_so_is_one_whose_own_elements_overlap(device):
+    param = torch.zeros(1, 2, device=device).expand(4, 2)
+    param.grad = torch.ones(4, 2, device=device).to_sparse(1)
+    with pytest.raises(RuntimeError, match="overlap in memory"):
+        fusedopt.SGD([param]).step()

@@ -122,6 +122,45 @@ def test_an_infinite_weight_has_an_infinite_average(device):
     assert optimizer.state[p]["ema"][1] == -torch.inf
 
 
+@pytest.mark.parametrize("kind", [fusedopt.AdamW, fusedopt.LAMB, fusedopt.Muon])
+@pytest.mark.parametrize(("dtype", "options"), FORMATS[:2] + FORMATS[3:], ids=str)
+def test_without_a_gradient_only_the_average_moves(device, kind, dtype, options):
+    _, idle = params = make_params([(5, 9), (70, 90)], device, dtype)
+    step_together(optimizer := kind(params, 0.1, ema_decay=0.75, **options))
+    idle.grad = None
+    before, average = snapshot(optimizer)[1], averages_of(optimizer)[1].clone()
+    optimizer.step()
+    assert {**snapshot(optimizer)[1], "ema": None} == {**before, "ema": None}
+    expected = average + 0.25 * (optimizer.master_params()[1] - average)
+    torch.testing.assert_close(averages_of(optimizer)[1], expected, rtol=1e-6, atol=1e-6)
+
+
+def test_it_moves_without_a_gradient_after_inference_mode_and_a_cast(device):
+    _, idle = params = ones(device=device) + ones(device=device)
+    optimizer = fusedopt.SGD(params, 1.0, ema_decay=0.5, master_weights=True)
+    with torch.inference_mode():
+        pushed(optimizer)
+    idle.grad = None
+    optimizer.step()
+    assert (averages_of(optimizer)[1] == 0.25).all()
+    idle.data = idle.data.bfloat16()
+    optimizer.step()
+    assert (averages_of(optimizer)[1] == 0.125).all()
+
+
+def test_running_out_of_memory_for_an_idle_average_changes_nothing(device, monkeypatch):
+    def new_zeros(*_):
+        raise MemoryError
+
+    step_together(optimizer := fusedopt.AdamW(params := make_params([5, 7], device), ema_decay=0.5))
+    params[1].grad = None
+    before = snapshot(optimizer)
+    monkeypatch.setattr(torch.Tensor, "new_zeros", new_zeros)
+    with pytest.raises(MemoryError):
+        optimizer.step()
+    assert snapshot(optimizer) == before
+
+
 @pytest.mark.parametrize("kind", [fusedopt.AdamW, fusedopt.Adagrad])
 def test_it_starts_from_the_weights_as_they_are_at_the_first_step_that_has_it(kind):
     (p,) = params = ones()

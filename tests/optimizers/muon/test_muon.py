@@ -159,6 +159,16 @@ def test_small_updates_count_in_plain_bf16(device):
     assert share.item() == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.parametrize("option", ["amsgrad", "bias_correction", "decoupled_weight_decay"])
+def test_an_option_of_one_adamw_group_stays_there(option):
+    special, plain = make_params([5, 5], "cpu")
+    own = {"params": [special], "use_muon": False, option: option == "amsgrad"}
+    both = fusedopt.Muon([own, {"params": [plain], "use_muon": False}], 0.1)
+    alone = fusedopt.Muon([{"params": clones([special, plain]), "use_muon": False}], 0.1)
+    step_together(both, alone)
+    assert snapshot(both)[1] == snapshot(alone)[1]
+
+
 def test_8_bit_momentum_stays_near_float32(device):
     params = model_on(device)
     start = [p.detach().double() for p in params]

@@ -7,7 +7,8 @@ once the whole update is certain to run.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -25,12 +26,13 @@ from ..._engine import (
     Settings,
     State,
     Update,
+    Verdict,
     cause_of,
     refused,
 )
 from ..state import NO_MEMORY, Member, lacks_memory, members_of, mended
 from .sparse import SparseUpdate, is_sparse
-from .stages import Accepted, Stages
+from .stages import Accepted
 
 
 class Reading:
@@ -61,15 +63,28 @@ class Reading:
         grad_of = self._unwrapped.grad_of if self._unwrapped else lambda _, param: param.grad
         return Accepted(self._rates, self.settings, state, grad_of, grad_scale, conveyors)
 
+    def may_share_memory(self) -> list[int]:
+        """The numbers of such parameters. The engine sees only copies of a sparse one's rows."""
+        crossing = self.update.crossing()
+        if self._sparse:
+            crossing += [rows.member.number for rows in self._sparse]
+            params = enumerate(chain.from_iterable(self._params))
+            crossing += [number for number, p in params if p is not None and p.grad is not None]
+        return crossing
+
     def run(
-        self, found_inf: Scalar | None, ranks: Shards | None, then: Calls, stages: Stages | None
+        self,
+        found_inf: Scalar | None,
+        ranks: Shards | None,
+        then: Calls,
+        stages: Sequence[Callable[[Verdict], Calls]],
     ) -> Outcome:
         self.update.mark_written()
         if self._unwrapped:
             self._unwrapped.mark_written()
         for rows in self._sparse:
             then = *then, *rows.write_back
-        return self.update.run(found_inf, ranks, then, stages.calls if stages else None)
+        return self.update.run(found_inf, ranks, then, stages)
 
     def _read(self, state: State, more: Sequence[Columns] = ()) -> Update:
         if self._unwrapped:
@@ -80,7 +95,7 @@ class Reading:
         refusals = sorted(self.update.refusals)
         members = members_of(groups, self.settings, [number for number, _, _ in refusals])
         for member, refusal in zip(members, refusals):
-            if capturing or not is_sparse(member, groups, self.settings):
+            if capturing or not is_sparse(member, groups, self.settings) or refusal[1] == "param":
                 _prepare(member, refusal, groups, capturing)
         self.new_state = mended(members, groups, state, for_update=True)
         self._sparse = [

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..._engine import Calls, Conveyors, Entry, Scalar, Settings, Verdict
+from ..._engine import Calls, Conveyors, Scalar, Settings, State, Verdict
 
 
 class Accepted(NamedTuple):
@@ -15,7 +15,7 @@ class Accepted(NamedTuple):
 
     rates: Sequence[Scalar]
     settings: Sequence[Settings]
-    state: Mapping[Tensor, Entry]  # With the entries that it is about to get.
+    state: State  # With the entries that it is about to get.
     grad_of: Callable[[int, Tensor], Tensor]  # By a parameter's index: this rank's dense gradient.
     grad_scale: Scalar
     conveyors: Conveyors

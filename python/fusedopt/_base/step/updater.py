@@ -31,7 +31,7 @@ from ..._engine import (
 from ..options import SettingsCache
 from ..state import host_bytes, install, members_of
 from .captures import STALE_GRAPH, Captures, check_capturable
-from .idle import average_idle
+from .idle import IdleAverages, idle_among
 from .overlap import OverlapCheck
 from .reading import Reading
 from .stages import Stages
@@ -110,8 +110,16 @@ class Updater:
             self._check(reading, groups, unwrapped)
             scale = 1.0 if grad_scale is None else grad_scale
             self._plan(reading, groups, scale, exclusive)
+            later = []
             if stages:
                 stages.plan(reading.accepted(state, scale, self.conveyors))
+                later.append(stages.calls)
+            if reading.update.averages and applied is not None:
+                accepted = reading.accepted(state, scale, self.conveyors)
+                if numbers := list(idle_among(groups, accepted, applied)):
+                    idle = IdleAverages(groups, accepted, numbers, capturing)
+                    reading.new_state = [*reading.new_state, *idle.new_state]
+                    later.append(idle.calls)
             if reading.new_state:
                 self._commit(reading, state)
         except Exception:
@@ -120,10 +128,7 @@ class Updater:
             if ranks and stages:
                 stages.abstain()
             raise
-        outcome = reading.run(found_inf, ranks, then, stages)
-        if reading.update.averages and applied is not None:
-            norm = None if self.skips_by_tensor else outcome.grad_norm
-            average_idle(groups, reading.settings, state, applied, reading.update.found_inf, norm)
+        outcome = reading.run(found_inf, ranks, then, later)
         if capturing:
             self.captures.hold(groups, reading.settings, state, outcome)
         return outcome
@@ -144,7 +149,7 @@ class Updater:
             check_norms_are_whole(groups, update.clips, update.layerwise)
         if unwrapped and update.clips:
             unwrapped.check_can_clip()
-        if crossing := update.crossing():
+        if crossing := reading.may_share_memory():
             self.overlap.check(groups, members_of(groups, reading.settings, sorted(set(crossing))))
 
     def _plan(
