@@ -69,6 +69,11 @@ def make_plan(machine: Machine, driver: Driver | None, catalog: Catalog, request
     driver_cuda = request.cuda or (in_sight.cuda if in_sight else torch.cuda)
     if driver_cuda is None:
         raise FactoryError("this torch has no CUDA and no GPU is in sight, so add --cuda as well")
+    if not (request.cuda or in_sight) and major_minor(driver_cuda)[0] < 12:
+        raise FactoryError(
+            f"this torch has CUDA {driver_cuda}, for which there is no nvcc, and no driver is in "
+            "sight. Add --cuda with the version that nvidia-smi shows beside those GPUs"
+        )
     target = replace(machine, driver_cuda=driver_cuda, gpus=gpus)
     return replace(plan, code=_device_code(target, driver_cuda, catalog))
 
@@ -113,7 +118,7 @@ def _what_is_left(machine: Machine, driver_cuda: str, catalog: Catalog) -> str:
     ]
     # The advice heeds the driver only where there is a GPU, and every toolkit has this one.
     with_gpu = replace(machine, gpus=machine.gpus or (Gpu(0, "any", (8, 0)),))
-    if (advice := advise(with_gpu, catalog)).wheel:
+    if (advice := advise(with_gpu, catalog, with_base=True)).wheel:
         lines += ["Or keep it, and install a wheel that was built with CUDA 11.8:"]
         lines += [f"  {step}" for step in advice.steps]
     return "\n".join(lines)

@@ -56,6 +56,15 @@ def test_optim_args_as_people_type_them(arguments, text):
     assert {"amp_scaling": None, **options} == expected
 
 
+def test_optim_args_give_muon_its_triples_and_its_adamw_groups_their_betas(arguments):
+    text = "betas=(0.8, 0.9), ns_coefficients=[(3, -4, 2), (2, -1.5, 0.5)], momentum=0.9"
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
+    kind, options = fusedopt.for_trainer(arguments(optim_args=text), "Muon", model=model)
+    hidden, rest = kind([{"params": list(model.parameters())}], **options).param_groups
+    assert (len(hidden["ns_coefficients"]), hidden["momentum"]) == (2, 0.9)
+    assert rest["betas"] == (0.8, 0.9)
+
+
 def test_an_option_may_be_given_twice_alike(arguments):
     args = arguments(optim_args="state_dtype=int8")
     _, options = fusedopt.for_trainer(args, "AdamW", state_dtype=torch.int8)

@@ -71,6 +71,13 @@ def test_the_user_is_told_what_a_swap_drops(classes, caplog, name, options, lost
     assert [bool(re.fullmatch(lost, text)) for text in told] == [True] * bool(lost)
 
 
+@pytest.mark.needs_torch(1, 13)
+def test_muons_adamw_groups_are_swapped_too(classes, caplog):
+    groups = [{"params": [torch.ones(3, 3)]}, {"params": [torch.ones(2)], "use_muon": False}]
+    classes["DeepSpeedCPUAdam"](fusedopt.Muon(groups).param_groups, lr=0.1)
+    assert "the Muon rule" in caplog.text
+
+
 def test_accelerates_own_swap_is_seen(classes, caplog):
     swapping = pytest.importorskip("accelerate.utils.deepspeed")
     swapping.map_pytorch_optim_to_deepspeed(torch.optim.AdamW([torch.ones(3)], maximize=True))

@@ -54,7 +54,13 @@ def torch_obstacle(machine: Machine) -> str | None:
     return reason and f"torch {torch.version} cannot use the GPU: {reason}"
 
 
-def advise(machine: Machine, catalog: Catalog, installed: Sequence[Backend] = ()) -> Advice:
+def advise(
+    machine: Machine,
+    catalog: Catalog,
+    installed: Sequence[Backend] = (),
+    *,
+    with_base: bool = False,
+) -> Advice:
     """Names the best wheel for the machine, and the torch to install first if one is needed."""
     if system_obstacle(machine):
         elsewhere = "under WSL 2" if machine.system == "Windows" else "on a Linux machine"
@@ -81,7 +87,7 @@ def advise(machine: Machine, catalog: Catalog, installed: Sequence[Backend] = ()
         return _advise_without_wheel(machine, catalog)
     best = max(wheels, key=preference)
     again = any(backend.distribution == best.name for backend in installed)
-    steps = install_steps(best, machine, catalog, again=again)
+    steps = install_steps(best, machine, catalog, again=again, with_base=with_base)
     return Advice(best.name, steps, _links_with(best, torch))
 
 

@@ -9,6 +9,7 @@ from .device_code import DeviceCode
 from .machine import Machine, major_minor
 
 _IN_THE_SOURCES = "in fusedopt's source tree"
+_WITH_THE_GPUS = "for GPUs on other nodes, add --cuda and --gpu, or it leaves their kernels out"
 _FIRST_CUDA_OF_CONDA_FORGE = (12, 0)
 
 
@@ -50,7 +51,9 @@ def install_steps(
 ) -> tuple[str, ...]:
     if not catalog.links and installer_toolkits(machine, catalog):
         # Unlike the factory, it needs no container.
-        return (f"{_IN_THE_SOURCES}, run scripts/install {shlex.quote(machine.executable)}",)
+        step = f"{_IN_THE_SOURCES}, run scripts/install {shlex.quote(machine.executable)}"
+        is_login_node = machine.torch and machine.torch.cuda and not machine.gpus
+        return (step, _WITH_THE_GPUS) if is_login_node else (step,)
     names = ["fusedopt", wheel.name] if with_base else [wheel.name]
     requirements = [f"{name}=={machine.fusedopt}" for name in names]
     install = install_from(machine, catalog.links or "wheelhouse", *requirements, again=again)

@@ -2,12 +2,14 @@
 
 A time is the wall time of step() on float32 parameters: eight steps between two synchronizations,
 median of five. The error is that of the first step, for the first matrix, against the same
-polynomial in float64. Extra memory is the peak beyond the parameters, gradients and state.
+polynomial in float64. Extra memory is the peak beyond the parameters, gradients and state. A
+workload that does not fit in memory is skipped.
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -25,6 +27,7 @@ from .step.model import Model
 from .step.workloads import Shape, Workload
 
 _MOST_ERROR = 0.04
+_BYTES_HELD, _HEADROOM_BYTES = 12, 2 << 30
 _PROJECTIONS_7B = 4 * [(4096, 4096)] + 2 * [(11008, 4096)] + [(4096, 11008)]
 WORKLOADS: dict[str, Sequence[Shape]] = {
     "gpt2": 12 * [(2304, 768), (768, 768), (3072, 768), (768, 3072)],
@@ -48,6 +51,9 @@ def exact_update(gradient: Tensor) -> Tensor:
 
 
 def measure(name: str, kind: type[torch.optim.Optimizer], device: Device) -> Report:
+    needed = _BYTES_HELD * sum(map(math.prod, WORKLOADS[name])) + _HEADROOM_BYTES
+    if needed > device.free_bytes():
+        return {"status": "skipped", "error": None, "ms": None, "extra_bytes": None}
     params = Model(Workload(name, [*WORKLOADS[name]]), torch.float32, device.torch, False).params
     first, options = params[0], {"lr": 1.0, "weight_decay": 0.0}
     assert first.grad is not None
@@ -70,9 +76,10 @@ def measure(name: str, kind: type[torch.optim.Optimizer], device: Device) -> Rep
 def format_report(report: Report) -> str:
     rows = [["workload", "optimizer", "ms", "error", "extra MB"]]
     for each in report["results"]:
-        ms = "failed" if each["ms"] is None else f"{each['ms']:.2f}"
+        ms = each["status"] if each["ms"] is None else f"{each['ms']:.2f}"
         extra = "-" if each["extra_bytes"] is None else f"{each['extra_bytes'] / 1e6:.0f}"
-        rows.append([each["workload"], each["optimizer"], ms, f"{each['error']:.4f}", extra])
+        error = "-" if each["error"] is None else f"{each['error']:.4f}"
+        rows.append([each["workload"], each["optimizer"], ms, error, extra])
     title = f"{format_device(report)}, {format_software(report)}"
     return f"{title}\n\n{format_table(rows, right_aligned=range(2, 5))}"
 

@@ -25,11 +25,18 @@ def _show_ops() -> None:
         print("DeepSpeed is not installed.")
         return
     print(f"DeepSpeed {version}")
-    unknown = "served by force" if HOOK.switch() is Switch.FORCE else "not recognized"
+    is_forced = HOOK.switch() is Switch.FORCE
+    unknown = "served by force" if is_forced else "not recognized"
     package = Path(spec.origin).parent
+    served = set()
     for contract in contracts_of(package, version):
+        if contract.needs and contract.needs not in served:
+            print(f"  {contract.op}: not served; it goes with {contract.needs}")
+            continue
         reason = objection(contract, package, version)
         print(f"  {contract.op}: {f'{unknown}; {reason}' if reason else 'served'}")
+        if is_forced or not reason:
+            served.add(contract.op)
 
 
 if __name__ == "__main__":

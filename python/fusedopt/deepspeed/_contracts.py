@@ -26,6 +26,7 @@ class Contract:
     steps: tuple[str, ...] = ()  # The digests of the `step` methods that its shortcut equals.
     other_steps: tuple[str, ...] = ()  # Those that are known to differ from it, and stay in use.
     on_gpu: bool = False
+    needs: str | None = None  # An op without which it is not served.
 
 
 CONTRACTS = (
@@ -129,6 +130,7 @@ CONTRACTS = (
     ),
     Contract(
         op="pin_memory",
+        needs="async_io",  # The compiled async_io links to the compiled pin_memory.
         builder="PinMemoryBuilder",
         kernel_file="pin_memory/py_ds_pin_memory.cpp",
         exports=r"pin_handle(\.((new|free)_cpu_locked_tensor(_by_ptr)?|is_pinned))?",

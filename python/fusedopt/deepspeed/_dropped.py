@@ -59,7 +59,7 @@ def _losses(group: dict[str, Any], replacement: Any, op: str) -> Iterator[str]:
     if rule != _RULES[op]:
         yield f"the {rule} rule (for {_RULES[op]}'s)"
     elif rule == "Adam" and group["weight_decay"]:
-        decoupled = bool(group["decoupled_weight_decay"])
+        decoupled = bool(group.get("decoupled_weight_decay", True))
         if decoupled != bool(replacement.adam_w_mode):
             yield f"decoupled_weight_decay={decoupled}"
     for name in sorted(group.keys() & OPTIONS.keys() - _NO_LOSS):

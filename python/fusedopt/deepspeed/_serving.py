@@ -50,8 +50,8 @@ def _choose(package: Path, version: str, device: str, hook: Hook) -> list[Contra
     for contract in contracts_of(package, version):
         if contract.on_gpu and device == "cuda" and torch.version.hip:
             continue  # There are no kernels for AMD's GPUs.
-        if contract.op == "pin_memory" and "async_io" not in chosen:
-            continue  # The compiled async_io links to the compiled pin_memory.
+        if contract.needs and contract.needs not in chosen:
+            continue
         builders = _builders.builders_of(contract)
         if not builders or (contract.optimizer and _optimizer_of(contract) is None):
             moved = "its classes are not where they used to be"

@@ -93,8 +93,8 @@ def _device(device: Report) -> list[str]:
 
 
 def _wheel(wheel: Report) -> str:
+    best = f" The wheel for this machine is {wheel['name']}." if wheel["name"] else ""
     if not wheel["steps"]:
-        best = f" The wheel for this machine is {wheel['name']}." if wheel["name"] else ""
         return f"Nothing to fix.{best}"
-    title = "Nothing to fix. A linked backend would be faster on many small tensors:"
+    title = f"Nothing to fix.{best}\nA linked backend would be faster on many small tensors:"
     return _section(title, "\n".join(wheel["steps"]))

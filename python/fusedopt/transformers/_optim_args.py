@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _WORDS = {
@@ -15,7 +14,6 @@ _WORDS = {
     **dict.fromkeys(["inf", "+inf", ".inf", "infinity", "math.inf"], math.inf),
     **dict.fromkeys(['float("inf")', "float('inf')"], math.inf),
 }
-_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^(\[]*[)\]])")
 
 
 def parse(optim_args: str | Mapping[str, Any] | None) -> dict[str, Any]:
@@ -23,7 +21,7 @@ def parse(optim_args: str | Mapping[str, Any] | None) -> dict[str, Any]:
     if isinstance(optim_args, Mapping):  # From YAML, where 1e-6 is a string.
         return {keyword: value_of(str(value)) for keyword, value in optim_args.items()}
     parsed: dict[str, Any] = {}
-    for item in filter(str.strip, _COMMA_OUTSIDE_BRACKETS.split(optim_args or "")):
+    for item in filter(str.strip, _items(optim_args or "")):
         keyword, _, text = (part.strip() for part in item.partition("="))
         if not keyword or not text:
             raise ValueError(
@@ -34,6 +32,17 @@ def parse(optim_args: str | Mapping[str, Any] | None) -> dict[str, Any]:
             raise ValueError(f"optim_args gives {keyword} twice")
         parsed[keyword] = value_of(text)
     return parsed
+
+
+def _items(text: str) -> Iterator[str]:
+    """Splits at the commas that are outside all brackets."""
+    start = depth = 0
+    for at, character in enumerate(text):
+        depth += (character in "([") - (character in ")]")
+        if character == "," and depth <= 0:
+            yield text[start:at]
+            start = at + 1
+    yield text[start:]
 
 
 def value_of(text: str) -> object:

@@ -56,7 +56,9 @@ def check_deepspeed(training_args: Any, name: str) -> None:
 def _completed(
     training_args: Any, kind: type[Optimizer], chosen: dict[str, Any], model: Any
 ) -> tuple[type[Optimizer], dict[str, Any]]:
+    is_muon = kind.__name__ == "Muon"
     keywords = [each for each in inspect.signature(kind).parameters if each != "params"]
+    keywords += ["betas"] * is_muon  # For its AdamW groups.
     for keyword in chosen:
         if keyword not in keywords:
             raise TypeError(
@@ -68,14 +70,17 @@ def _completed(
             f"set TrainingArguments(weight_decay={chosen['weight_decay']!r})"
         )
     check_deepspeed(training_args, kind.__name__)
-    is_muon = kind.__name__ == "Muon"
-    taken = _taken_from(training_args, [*_FIELDS] if is_muon else keywords, kind.__name__)
+    taken = _taken_from(training_args, keywords, kind.__name__)
     if is_muon:  # The Trainer has one rate, and this scales Muon's steps to those of AdamW.
         adamw_options = {keyword: taken.pop(keyword) for keyword in _FIELDS}
         taken["adjust_lr_fn"] = "match_rms_adamw"
     options = {**taken, **chosen}
+    groups: list[dict[str, Any]] = [{"params": []}]
+    if is_muon:
+        adamw_options["betas"] = options.pop("betas", adamw_options["betas"])
+        groups.append({"params": [], "use_muon": False, **adamw_options})
     # The Trainer would find a bad value only after the model and the data are loaded.
-    kind([{"params": []}], **options)
+    kind(groups, **options)
     if options.get("step_in_backward"):
         _check_step_in_backward(training_args)
     return sorting_by(model, adamw_options) if is_muon else kind, options

@@ -64,7 +64,9 @@ def test_a_cpu_torch_or_a_request_needs_no_nvcc():
 
 @pytest.mark.parametrize("how", [{"driver": Driver("11.4", (AMPERE,))}, {"cuda": "11.4"}])
 def test_a_driver_before_525_is_told_what_is_left(how):
-    with pytest.raises(FactoryError, match=r"(?s)525 or later.*wheels cu118-torch27.*add --cpu"):
+    with pytest.raises(
+        FactoryError, match=r"(?s)525 or later.*wheels cu118-torch27.* fusedopt==.*add --cpu"
+    ):
         plan(torch="11.8", **how)
 
 
@@ -77,6 +79,7 @@ def test_a_driver_before_525_is_told_what_is_left(how):
         ({"driver": Driver("12.6", (ORIN,)), "processor": "aarch64"}, "With JetPack's nvcc"),
         ({"processor": "ppc64le"}, "With a compiler of your own"),
         ({"torch": torch_build("1.2.0")}, "torch 1.2.0 is too old"),
+        ({"torch": "11.8", "capabilities": ((8, 0),)}, "no driver is in sight. Add --cuda"),
         ({"torch": CPU_TORCH, "capabilities": ((9, 0),)}, "add --cuda as well"),
     ],
 )

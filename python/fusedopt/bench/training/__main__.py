@@ -77,11 +77,11 @@ def format_report(report: Report) -> str:
     machine = [format_device(report)]
     if cap := report["gpu_cap_bytes"]:
         machine.append(f"capped at {cap / 1e9:g} GB")
-    if (passes := report.get("passes", 1)) > 1:
+    if (passes := report["passes"]) > 1:
         machine.append(f"{passes} passes a step")
-    if limit := report.get("max_grad_norm"):
+    if limit := report["max_grad_norm"]:
         machine.append(f"clipped at {limit:g}")
-    if link := report.get("link_bytes_per_second"):
+    if link := report["link_bytes_per_second"]:
         machine.append(f"link {link / 1e9:.1f} GB/s each way at once")
     return "\n".join(
         [
