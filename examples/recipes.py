@@ -68,9 +68,6 @@ RECIPES = {
     "bf16-master": Recipe(
         partial(fusedopt.AdamW, master_weights=True), torch.bfloat16, tolerance=0.05
     ),
-    "bf16-stochastic": Recipe(
-        partial(fusedopt.AdamW, stochastic_rounding=True), torch.bfloat16, tolerance=0.05
-    ),
     "int8-master": _with_8_bit_moments(master_weights=True),
     "int8-master24": _with_8_bit_moments(master_weights=True, master_bits=24),
     "int8-stochastic": _with_8_bit_moments(stochastic_rounding=True),

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import warnings
+from functools import partial
 
 import torch
 
@@ -62,6 +63,10 @@ def through_a_file(checkpoint):
     file.seek(0)
     # With weights_only, torch 1.13 cannot read a float.
     return torch.load(file, map_location="cpu", weights_only=RELEASE >= (2, 0))
+
+
+assert_same = partial(torch.testing.assert_close, rtol=0, atol=0)
+assert_same_values = partial(assert_same, check_device=False)
 
 
 def snapshot(optimizer):

@@ -1,13 +1,13 @@
 """Builds one wheel with cibuildwheel, and lets it into the wheelhouse once it passes the audit."""
 
 import os
-import shutil
 import signal
 import sys
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from ci.files import put
 from ci.host import toolchains
 from ci.host.engine import Container
 from ci.host.images import BuildImages
@@ -37,10 +37,7 @@ class Builder:
         cuobjdump = toolchains.cuobjdump(shop.cache, shop.log, target.distribution.toolkit)
         audit.check(wheel, target, self.sources, cuobjdump)
 
-        self.wheelhouse.mkdir(parents=True, exist_ok=True)
-        partial = self.wheelhouse / f".{target.label}.partial"
-        shutil.copyfile(wheel, partial)
-        partial.replace(self.wheelhouse / wheel.name)
+        put(self.wheelhouse / wheel.name, wheel)
         return f"{wheel.name}, {wheel.stat().st_size / 1e6:.1f} MB"
 
     def wheel(self, shop: Workshop, target: Target) -> Path:

@@ -2,10 +2,10 @@
 
 import os
 import platform
-import shutil
 import sys
 from pathlib import Path
 
+from ci.files import put
 from ci.host import toolchains
 from ci.host.cache import Cache
 from ci.host.log import Log
@@ -23,9 +23,8 @@ def build(cache: Cache, log: Log, sources: Sources, wheelhouse: Path) -> Path:
     env = {**os.environ, "PYTHONPATH": str(tools), "SOURCE_DATE_EPOCH": SOURCE_DATE_EPOCH}
     hook = "from scikit_build_core.build import build_sdist; build_sdist('../dist')"
     name = filename(sources.version)
-    wheelhouse.mkdir(parents=True, exist_ok=True)
     with cache.scratch() as scratch:
         sources.write(scratch / "project")
         log.run(sys.executable, "-c", hook, env=env, cwd=scratch / "project")
-        partial = shutil.copyfile(scratch / "dist" / name, wheelhouse / f".{name}.partial")
-    return partial.replace(wheelhouse / name)
+        put(wheelhouse / name, scratch / "dist" / name)
+    return wheelhouse / name

@@ -1,4 +1,4 @@
-"""What differs between the releases of torch. No other module asks.
+"""What differs between the releases of torch.
 
 The optimizer classes start at torch 1.13. What the DeepSpeed hook uses has to work from 1.7.1 on.
 """
@@ -31,6 +31,7 @@ GLOBAL_PRE_HOOKS = getattr(_optimizers, "_global_optimizer_pre_hooks", {})
 GLOBAL_POST_HOOKS = getattr(_optimizers, "_global_optimizer_post_hooks", {})
 
 # The method that gives a tensor's storage, and whether the length of that counts bytes or elements.
+# csrc/binding/readers/portable.cpp reads both.
 STORAGE_METHOD = next(x for x in ("untyped_storage", "_storage", "storage") if hasattr(Tensor, x))
 STORAGE_COUNTS_BYTES = STORAGE_METHOD != "storage"
 

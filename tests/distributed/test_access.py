@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import fusedopt
 from distributed.placed import unchanged
 from distributed.transformer import Transformer, batch, own_share, sharded, train, whole
+from runs import assert_same
 
 
 def tied():
@@ -36,10 +37,6 @@ def in_two_dimensions(model):
 
 def with_masters(model, **options):
     return fusedopt.AdamW(model.parameters(), master_weights=True, **options)
-
-
-def assert_same(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,7 @@ import torch
 
 import fusedopt
 from optimizers.access.recipes import Tied
-
-
-def assert_same(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_device=False)
+from runs import assert_same_values
 
 
 def assert_has_the_masters(weights, model, optimizer):
@@ -17,7 +14,7 @@ def assert_has_the_masters(weights, model, optimizer):
     )
     assert any(not torch.equal(master, param.float()) for param, master in masters.items())
     for name, param in model.named_parameters():
-        assert_same(weights[name], masters[param])
+        assert_same_values(weights[name], masters[param])
 
 
 def test_the_trainer_starts_from_float32_weights_and_saves_them(named_trainer, tmp_path):
@@ -31,13 +28,13 @@ def test_the_trainer_starts_from_float32_weights_and_saves_them(named_trainer, t
         lambda *_: seen.append(fusedopt.float32_state_dict(trainer.model, trainer.optimizer))
     )
     trainer.train()
-    assert_same(seen[0], start)
+    assert_same_values(seen[0], start)
 
     weights = fusedopt.float32_state_dict(trainer.model, trainer.optimizer)
     assert_has_the_masters(weights, trainer.model, trainer.optimizer.optimizer)
     trainer.model.save_pretrained(tmp_path / "wide", state_dict=dict(weights))
     saved = type(trainer.model).from_pretrained(tmp_path / "wide", dtype=torch.float32)
-    assert_same(saved.state_dict(), weights)
+    assert_same_values(saved.state_dict(), weights)
 
 
 def test_fabric(device):
@@ -48,7 +45,9 @@ def test_fabric(device):
     optimizer = fusedopt.AdamW(params, master_weights=True, ema_decay=0.5)
     model, optimizer = fabric.setup(model, optimizer)
     fusedopt.load_float32_state_dict(model, optimizer, weights)
-    assert_same(fusedopt.float32_state_dict(model, optimizer)["head.bias"], weights["head.bias"])
+    assert_same_values(
+        fusedopt.float32_state_dict(model, optimizer)["head.bias"], weights["head.bias"]
+    )
     with optimizer.ema_weights(), pytest.raises(RuntimeError, match="inside ema_weights"):
         optimizer.step()
 

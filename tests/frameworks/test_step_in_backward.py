@@ -6,12 +6,9 @@ import pytest
 import torch
 
 import fusedopt
+from runs import assert_same
 
 BATCHES = torch.randint(256, (4, 2, 17), generator=torch.Generator().manual_seed(0))
-
-
-def assert_same(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 @pytest.fixture

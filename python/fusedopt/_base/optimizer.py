@@ -22,7 +22,6 @@ from .state import (
     check_can_be_coded,
     install,
     master_value,
-    members_of,
     mended,
     restrain_movers,
     scheme_for,
@@ -77,7 +76,7 @@ class FusedOptimizer(Optimizer):
         """Float32 copies of the parameters, in order, with the precision of any master weights."""
         self._updater.check_own_weights("master_params()")
         self._updater.conveyors.drain()
-        members = members_of(self.param_groups, list(map(self._settings, self.param_groups)))
+        members = access.all_members(self)
         return [master_value(m.param, self.state.get(m.param, {}), m.scheme) for m in members]
 
     def ema_params(self) -> list[Tensor]:
@@ -249,7 +248,7 @@ class FusedOptimizer(Optimizer):
 
     def _make_state(self, wanted: Callable[[Tensor], bool]) -> None:
         """Now, and not with each parameter's first update."""
-        members = members_of(self.param_groups, list(map(self._settings, self.param_groups)))
+        members = access.all_members(self)
         members = [each for each in members if wanted(each.param) and not is_elsewhere(each.param)]
         install(mended(members, self.param_groups, self.state), self.state)
 

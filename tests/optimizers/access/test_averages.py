@@ -16,7 +16,15 @@ from optimizers.access.recipes import (
     refused,
     taking_at_most,
 )
-from runs import give_grads, make_params, params_of, snapshot, step_together, stepped
+from runs import (
+    assert_same_values,
+    give_grads,
+    make_params,
+    params_of,
+    snapshot,
+    step_together,
+    stepped,
+)
 
 each_recipe = pytest.mark.parametrize("recipe", [r for r in RECIPES if not r.startswith("apex")])
 
@@ -27,14 +35,10 @@ def averaged(recipe, device, **more):
     return model, optimizer
 
 
-def assert_same(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_device=False)
-
-
 @each_recipe
 def test_ema_params_are_the_averages_of_the_master_weights(recipe, device):
     _, optimizer = model_and_optimizer(recipe, device, ema_decay=0.75)
-    assert_same(optimizer.ema_params(), params_of(optimizer))
+    assert_same_values(optimizer.ema_params(), params_of(optimizer))
     expected = optimizer.master_params()
     for _ in range(3):
         for average, master in zip(expected, stepped(optimizer).master_params()):
@@ -51,8 +55,8 @@ def test_the_model_holds_the_averages_and_then_its_own_bits(recipe, device):
     with optimizer.ema_weights():
         assert snapshot(optimizer) != before
         with optimizer.ema_weights():
-            assert_same(params, rounded)
-        assert_same(params, rounded)
+            assert_same_values(params, rounded)
+        assert_same_values(params, rounded)
     assert snapshot(optimizer) == before
     with pytest.raises(KeyboardInterrupt), optimizer.ema_weights():
         raise KeyboardInterrupt
@@ -149,7 +153,7 @@ def test_it_works_in_inference_mode(device):
     model, optimizer = averaged("float32", device)
     before = snapshot(optimizer)
     with torch.inference_mode(), optimizer.ema_weights():
-        assert_same(params_of(optimizer), optimizer.ema_params())
+        assert_same_values(params_of(optimizer), optimizer.ema_params())
     assert snapshot(optimizer) == before
     model(torch.arange(8, device=device)).backward()
 
@@ -162,9 +166,9 @@ def test_the_averages_are_exported_by_name(recipe, device):
     expected.update(zip(names, optimizer.ema_params()))
     expected["head.weight"] = expected["embedding.weight"]
     with optimizer.ema_weights():
-        assert_same(float32_state_dict(model, optimizer, average=True), expected)
+        assert_same_values(float32_state_dict(model, optimizer, average=True), expected)
     exported = float32_state_dict(model, optimizer, average=True)
-    assert_same(exported, expected)
+    assert_same_values(exported, expected)
     exported["head.weight"].zero_()
     assert optimizer.ema_params()[0].all()
 
@@ -173,7 +177,7 @@ def test_the_average_starts_from_weights_that_are_loaded_before_the_first_step(d
     weights = float32_state_dict(*averaged("bf16-masters", device))
     model, optimizer = model_and_optimizer("adagrad", device, ema_decay=0.75)
     load_float32_state_dict(model, optimizer, weights)
-    assert_same(float32_state_dict(model, optimizer, average=True), weights)
+    assert_same_values(float32_state_dict(model, optimizer, average=True), weights)
     start = optimizer.master_params()[0]
     expected = start.lerp(stepped(optimizer).master_params()[0], 0.25)
     torch.testing.assert_close(optimizer.ema_params()[0], expected)
@@ -186,7 +190,7 @@ def test_the_average_is_read_and_set_as_state(recipe, device, steps):
     step_together(optimizer, steps=steps)
     param = model.embedding.weight
     value = optimizer.get_state(param)["ema"]
-    assert_same(value, optimizer.ema_params()[0].float())
+    assert_same_values(value, optimizer.ema_params()[0].float())
     optimizer.set_state(param, ema=value.add_(1))
     expected = value.lerp(stepped(optimizer).master_params()[0], 0.25)
     torch.testing.assert_close(optimizer.ema_params()[0], expected, check_device=False)

@@ -19,6 +19,7 @@ from optimizers.access.recipes import (
     weight_error,
 )
 from runs import (
+    assert_same_values,
     give_grads,
     params_of,
     snapshot,
@@ -29,10 +30,6 @@ from runs import (
 )
 
 TRAINED = ["embedding.weight", "head.bias", "norm.weight", "norm.bias"]
-
-
-def assert_same(ours, theirs, rtol=0):
-    torch.testing.assert_close(ours, theirs, rtol=rtol, atol=0, check_device=False)
 
 
 def random_weights():
@@ -52,7 +49,7 @@ def test_it_is_the_models_state_dict_with_the_master_weights(recipe, device, ste
     expected.update(zip(TRAINED, optimizer.master_params()))
     expected["head.weight"] = expected["embedding.weight"]
     assert list(weights) == list(expected)
-    assert_same(weights, expected)
+    assert_same_values(weights, expected)
     assert weights["head.weight"] is weights["embedding.weight"]
     Tied().load_state_dict(through_a_file(weights))
     for value in weights.values():
@@ -69,11 +66,13 @@ def test_a_load_sets_every_tensor_and_keeps_the_moments(recipe, device, steps):
     step_together(optimizer, steps=steps)
     weights, states = random_weights(), list(map(optimizer.get_state, params_of(optimizer)))
     load_float32_state_dict(model, optimizer, weights)
-    assert_same(optimizer.master_params(), [weights[n] for n in TRAINED], weight_error(recipe))
-    assert_same(list(map(optimizer.get_state, params_of(optimizer))), states)
+    assert_same_values(
+        optimizer.master_params(), [weights[n] for n in TRAINED], rtol=weight_error(recipe)
+    )
+    assert_same_values(list(map(optimizer.get_state, params_of(optimizer))), states)
     for name, value in model.state_dict().items():
         if name.startswith(("frozen", "norm.running", "norm.num")):
-            assert_same(value, weights[name].to(value.dtype))
+            assert_same_values(value, weights[name].to(value.dtype))
 
 
 @pytest.mark.parametrize("recipe", ["bf16-masters", "fp16-masters", "lion-on-host", "adagrad"])
@@ -84,7 +83,7 @@ def test_a_run_that_starts_from_float32_weights_follows_the_float32_run(recipe, 
     load_float32_state_dict(model, ours, wide.state_dict())
     ours.load_state_dict(through_a_file(ours.state_dict()))  # As Accelerate's prepare does.
     step_together(ours, theirs)
-    assert_same(ours.master_params(), theirs.master_params())
+    assert_same_values(ours.master_params(), theirs.master_params())
 
 
 @pytest.mark.parametrize("recipe", ["lion-on-host", "adagrad", "lean", "apex-adam"])
@@ -93,7 +92,7 @@ def test_master_weights_go_from_one_rule_to_another(recipe, device):
     weights = float32_state_dict(first, stepped(adam))
     model, optimizer = model_and_optimizer(recipe, device)
     load_float32_state_dict(model, optimizer, weights)
-    assert_same(optimizer.master_params(), adam.master_params(), weight_error(recipe))
+    assert_same_values(optimizer.master_params(), adam.master_params(), rtol=weight_error(recipe))
 
 
 def test_a_load_leaves_no_low_bits_from_before_a_cast(device):
@@ -101,7 +100,7 @@ def test_a_load_leaves_no_low_bits_from_before_a_cast(device):
     stepped(optimizer).zero_grad(set_to_none=True)
     weights = copy.deepcopy(model.float().state_dict())
     load_float32_state_dict(model, optimizer, weights)
-    assert_same(optimizer.master_params(), [weights[name] for name in TRAINED])
+    assert_same_values(optimizer.master_params(), [weights[name] for name in TRAINED])
 
 
 @pytest.mark.parametrize(("recipe", "entries"), [("bf16", 0), ("float32", 0), ("lean", 4)])
@@ -118,7 +117,7 @@ def test_one_name_of_a_tied_weight_is_enough(dropped):
     weights = random_weights()
     expected = weights.pop(dropped)
     load_float32_state_dict(model, optimizer, weights)
-    assert_same(optimizer.master_params()[0], expected)
+    assert_same_values(optimizer.master_params()[0], expected)
 
 
 @pytest.mark.parametrize("steps", [0, 1])
@@ -144,7 +143,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(device, steps, change, c
     weights = {k: v for k, v in {**random_weights(), **change}.items() if v is not None}
     with refused(optimizer, f"{cause}.*Nothing was changed"):
         load_float32_state_dict(model, optimizer, weights)
-    assert_same(model.state_dict(), before)
+    assert_same_values(model.state_dict(), before)
 
 
 def test_the_wrong_objects_are_refused():
@@ -174,7 +173,7 @@ def test_an_optimizer_may_serve_several_models():
     models = [nn.Linear(3, 3, bias=False).bfloat16() for _ in range(2)]
     optimizer = stepped(optimizer_for("lean", [model.weight for model in models]))
     weights = [float32_state_dict(model, optimizer)["weight"] for model in models]
-    assert_same(weights, optimizer.master_params())
+    assert_same_values(weights, optimizer.master_params())
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
@@ -182,9 +181,9 @@ def test_wider_weights_are_not_narrowed(dtype):
     model = nn.ParameterList([nn.Parameter(torch.randn(5, dtype=dtype))])
     optimizer = fusedopt.AdamW(model.parameters(), master_weights=True)
     weights = float32_state_dict(model, stepped(optimizer))
-    assert_same(weights, model.state_dict())
+    assert_same_values(weights, model.state_dict())
     load_float32_state_dict(model, stepped(optimizer), weights)
-    assert_same(weights, model.state_dict())
+    assert_same_values(weights, model.state_dict())
 
 
 def test_a_channels_last_model_gives_and_takes_contiguous_tensors(device):
@@ -193,7 +192,7 @@ def test_a_channels_last_model_gives_and_takes_contiguous_tensors(device):
     optimizer = optimizer_for("bf16-masters", model.parameters())
     load_float32_state_dict(model, optimizer, wide.state_dict())
     weights = float32_state_dict(model, optimizer)
-    assert_same(weights, wide.state_dict())
+    assert_same_values(weights, wide.state_dict())
     assert weights["weight"].is_contiguous()
     assert not model.weight.is_contiguous()
 
@@ -232,7 +231,7 @@ def test_a_compiled_model_has_the_names_of_its_own_state_dict():
     load_float32_state_dict(compiled, optimizer, weights)
     exported = float32_state_dict(compiled, optimizer)
     assert list(exported) == list(weights)
-    assert_same(next(iter(exported.values())), next(iter(weights.values())))
+    assert_same_values(next(iter(exported.values())), next(iter(weights.values())))
 
 
 def test_a_captured_graph_goes_on_from_the_weights_that_are_loaded(device, monkeypatch):

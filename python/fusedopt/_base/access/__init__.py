@@ -2,9 +2,11 @@
 
 from .averages import ema_params, ema_weights
 from .entries import get_state, set_state
+from .keeper import all_members
 from .weights import float32_state_dict, load_float32_state_dict
 
 __all__ = [
+    "all_members",
     "ema_params",
     "ema_weights",
     "float32_state_dict",

@@ -18,12 +18,13 @@ from ..state import (
     conformed,
     converted,
     count_from,
+    is_same_kind,
     master_value,
     mended,
     outgrown,
 )
 from .keeper import Keeper, member_for
-from .writing import commit, fault_of_memory, is_same_kind, refusing, write_weights, writing
+from .writing import commit, fault_of_memory, refusing, write_weights, writing
 
 _MASTER = "master"
 

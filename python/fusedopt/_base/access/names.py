@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._distributed import is_dtensor, is_fsdp1s, misfit
-from ..state import Member
+from ..state import Member, is_same_kind
 from .keeper import Keeper, all_members
-from .writing import fault_of_memory, is_same_kind
+from .writing import fault_of_memory
 
 _NAMES_SHOWN = 3
 

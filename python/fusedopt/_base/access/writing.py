@@ -15,6 +15,7 @@ from ..state import (
     NO_MEMORY,
     Member,
     StateError,
+    as_reals,
     has_low_bits,
     install,
     lacks_memory,
@@ -52,10 +53,6 @@ def fault_of_memory(tensor: Tensor) -> str | None:
     return NO_MEMORY if is_plain and lacks_memory(dense) else None
 
 
-def is_same_kind(value: Tensor, param: Tensor) -> bool:
-    return value.is_complex() if param.is_complex() else value.is_floating_point()
-
-
 def commit(keeper: Keeper, entries: Sequence[tuple[Member, Entry]]) -> None:
     """Puts in the entries that `mended` has made."""
     updater, state = keeper._updater, keeper.state
@@ -72,9 +69,7 @@ def write_weights(member: Member, entry: Entry, shard: Tensor) -> None:
     param, scheme = member.param, member.scheme
     if entry and has_low_bits(param, scheme):
         exact = shard.to(torch.complex64 if shard.is_complex() else torch.float32)
-        exact = exact.resolve_conj().resolve_neg()
-        reals = torch.view_as_real(exact) if exact.is_complex() else exact
-        set_master_value(param, entry, scheme, reals)
+        set_master_value(param, entry, scheme, as_reals(exact.resolve_conj().resolve_neg()))
     else:
         inner(param).data.copy_(shard)
     increment_versions([param])

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ..._compat import stream_address
 from ..._distributed import inner, is_dtensor
 from .hooks import Hooks
 from .passes import Pass
@@ -112,7 +113,7 @@ def _stream_key(param: Tensor) -> tuple[int, int] | None:
         device = torch.cuda.current_device()
     else:
         return None
-    return device, torch._C._cuda_getCurrentRawStream(device)
+    return device, stream_address(device)
 
 
 def _secure_shards(bucket: Bucket, stream: torch.cuda.Stream) -> None:

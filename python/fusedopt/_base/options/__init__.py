@@ -2,7 +2,6 @@
 
 from .cache import SettingsCache
 from .choices import check_choice, check_together
-from .numbers import Warn
 from .table import OPTIONS, TENSOR_OPTIONS, Carried, check_values, checked, options_among
 from .values import dtype_name, make_plain, plain
 
@@ -11,7 +10,6 @@ __all__ = [
     "TENSOR_OPTIONS",
     "Carried",
     "SettingsCache",
-    "Warn",
     "check_choice",
     "check_together",
     "check_values",

@@ -1,6 +1,14 @@
 """A parameter's state: which arrays it has, how they are made, and how they change format."""
 
-from .arrays import AVERAGE, StateError, check_can_be_coded, check_like, scheme_for
+from .arrays import (
+    AVERAGE,
+    StateError,
+    as_reals,
+    check_can_be_coded,
+    check_like,
+    is_same_kind,
+    scheme_for,
+)
 from .conform import LAST_FLOAT32_COUNT, conformed, count_from
 from .convert import converted
 from .extent import NO_MEMORY, lacks_memory, span_of
@@ -18,6 +26,7 @@ __all__ = [
     "CodedEntry",
     "Member",
     "StateError",
+    "as_reals",
     "check_can_be_coded",
     "check_host_room",
     "check_like",
@@ -29,6 +38,7 @@ __all__ = [
     "has_low_bits",
     "host_bytes",
     "install",
+    "is_same_kind",
     "lacks_memory",
     "left_over",
     "master_value",

@@ -111,6 +111,14 @@ def check_like(param: Tensor, key: str, value: Any) -> None:
         raise StateError(f"its {key} {fault}")
 
 
+def is_same_kind(value: Tensor, param: Tensor) -> bool:
+    return value.is_complex() if param.is_complex() else value.is_floating_point()
+
+
+def as_reals(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def _usual_dtype(param: Tensor, scheme: Scheme) -> torch.dtype:
     """Of the moments. In fp16 the square of a small gradient is zero."""
     real = real_of(param.dtype)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._distributed import inner, placed_like, shard_like
 from ..._engine import Entry, Scheme, pinned_zeros
-from .arrays import Array, StateError, arrays_of, check_like
+from .arrays import Array, StateError, arrays_of, check_like, is_same_kind
 from .convert import converted
 from .extent import NO_MEMORY, lacks_memory
 from .formats import codes
@@ -122,8 +122,7 @@ def _shard_of(param: Tensor, array: Array, value: Any) -> Tensor:
         headers: Tensor = value  # Checked with their codes.
         return headers
     check_like(param, array.key, value)
-    is_number = value.is_complex() if param.is_complex() else value.is_floating_point()
-    if not is_number and value.dtype != array.dtype:
+    if not is_same_kind(value, param) and value.dtype != array.dtype:
         raise StateError(f"its {array.key} is {value.dtype}")
     return inner(shard_like(param, value))
 

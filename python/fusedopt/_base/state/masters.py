@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._distributed import inner, placed_like
 from ..._engine import Entry, Scheme
-from .arrays import like, real_of
+from .arrays import as_reals, like, real_of
 from .formats import weights
 
 
@@ -19,10 +19,10 @@ def master_value(param: Tensor, entry: Entry, scheme: Scheme) -> Tensor:
     own = weights.format_for(real_of(dense.dtype), scheme)
     earlier = left_over(param, entry, scheme)
     if earlier and (exact := _before_the_cast(earlier, dense, entry)) is not None:
-        _reals(value).copy_(own.join(*own.split(exact)) if own else exact)
+        as_reals(value).copy_(own.join(*own.split(exact)) if own else exact)
     elif own and own.key in entry:
-        extra = _reals(inner(entry[own.key]).to(value.device))
-        _reals(value).copy_(own.join(_reals(value), extra))
+        extra = as_reals(inner(entry[own.key]).to(value.device))
+        as_reals(value).copy_(own.join(as_reals(value), extra))
     return placed_like(param, value)
 
 
@@ -32,8 +32,8 @@ def set_master_value(param: Tensor, entry: Entry, scheme: Scheme, exact: Tensor)
     dense = inner(param).data
     if own := weights.format_for(real_of(dense.dtype), scheme):
         exact, extra = own.split(exact)
-        _reals(inner(entry[own.key])).copy_(extra)
-    _reals(dense).copy_(exact)
+        as_reals(inner(entry[own.key])).copy_(extra)
+    as_reals(dense).copy_(exact)
 
 
 def has_low_bits(param: Tensor, scheme: Scheme) -> bool:
@@ -56,13 +56,9 @@ def carry_low_bits(param: Tensor, old: Entry, new: Entry, scheme: Scheme) -> Non
 
 def _before_the_cast(earlier: weights.WeightFormat, dense: Tensor, entry: Entry) -> Tensor | None:
     """None if the array is stale: the parameter has had other values since."""
-    current, extra = _reals(dense), _reals(inner(entry[earlier.key]).to(dense.device))
+    current, extra = as_reals(dense), as_reals(inner(entry[earlier.key]).to(dense.device))
     if extra.shape != current.shape:
         return None
     rounded = (extra if earlier.starts_as_param else current).to(earlier.param_dtype)
     is_current = torch.equal(rounded.to(current.dtype), current)
     return earlier.join(rounded.float(), extra) if is_current else None
-
-
-def _reals(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

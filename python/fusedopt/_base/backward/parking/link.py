@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._compat import stream_address
 from ...._engine import address_on, pinned_zeros
 
 Ticket = Any  # Stands for a copy that may still be running.
@@ -31,7 +32,7 @@ class Link:
     def key_for(tensor: Tensor) -> tuple[int, int] | None:
         """The GPU and its current stream. None for a tensor that is on none."""
         gpu = tensor.get_device()
-        return (gpu, torch._C._cuda_getCurrentRawStream(gpu)) if tensor.is_cuda else None
+        return (gpu, stream_address(gpu)) if tensor.is_cuda else None
 
     def allocate_like(self, grad: Tensor) -> Tensor:
         return pinned_zeros([torch.empty_like(grad, device="meta")], self._gpu)[0]
