@@ -25,6 +25,7 @@ _THIN = 128  # With so few rows those errors do not average out, and a run is on
 # X and R are kept this much larger than they are, or a large matrix would be subnormal in fp16.
 _LIFT = 64.0
 _LEAST_NORM = 1e-15  # Below it, squares have underflowed.
+_DEAR_TO_COPY = 512  # A square with this many rows costs more than a few launches do.
 _SQUARES = 4
 
 
@@ -85,18 +86,40 @@ class Iteration:
     def _factor(self, run: Sequence[Triple]) -> Tensor:
         """Q for these steps, from the bands of R."""
         r, q, m, spare = self._squares
-        for number, (a, b, c) in enumerate(run):
-            target = m if number else q
-            self.calls += r.reflection(copy=target)
-            self.calls += target.symmetric_product(r, r, c / _LIFT**2, kept=b / _LIFT)
-            self.calls.append(partial(target.diagonal.add_, a))
-            if number + 1 < len(run):
+        for number, triple in enumerate(run):
+            target, goes_on = m if number else q, number + 1 < len(run)
+            self.calls += _polynomial(target, r, triple, spare if goes_on else None)
+            if goes_on:
                 self.calls += spare.symmetric_product(target, r)
                 self.calls += r.banded_product(spare, target)
             if number:
                 self.calls += spare.symmetric_product(m, q)
                 q, spare = spare, q
         return q.whole
+
+
+def _polynomial(m: Operand, r: Operand, triple: Triple, spare: Operand | None) -> list[Call]:
+    """M, from the bands of R. With a `spare` to work in, R is left whole."""
+    a, b, c = triple
+    # The second form below is about as accurate, as long as |s| < 2 and |c| s² < 4.
+    is_as_fine = r.whole.dtype == torch.float16 and abs(b) < 4 * abs(c) and b * b < 16 * abs(c)
+    if r.whole.size(1) < _DEAR_TO_COPY or not is_as_fine:
+        return [
+            *r.reflection(copy=m),
+            *m.symmetric_product(r, r, c / _LIFT**2, kept=b / _LIFT),
+            partial(m.diagonal.add_, a),
+        ]
+    s = b / (2 * c)  # M = c (R + s)² + a - c s², which needs no copy of R.
+    calls = [
+        *r.reflection(),
+        partial(r.diagonal.add_, s * _LIFT),
+        *m.symmetric_product(r, r, c / _LIFT**2),
+        partial(m.diagonal.add_, a - c * s * s),
+    ]
+    if not spare:
+        return calls
+    saved = spare.whole[:, 0]  # Taking s away again would not give R's low bits back.
+    return [partial(saved.copy_, r.diagonal), *calls, partial(r.diagonal.copy_, saved)]
 
 
 class _Batch:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt._muon import products, schedule
+from fusedopt._muon import iteration, products, schedule
 from optimizers.muon.exact import POLAR_EXPRESS, USUAL, error_of, first_update, orthogonal
 from runs import give_grads
 
@@ -72,6 +72,21 @@ def test_and_on_thin_matrices_that_are_nearly_of_rank_1(device, shape):
 def test_and_so_it_is_in_bands(device, monkeypatch, name, shape):
     monkeypatch.setattr(products, "_BANDED_FROM", 100)
     check(INPUTS[name](*shape).to(device))
+
+
+@pytest.mark.parametrize("shape", [(200, 200), (150, 400)], ids=str)
+@pytest.mark.parametrize("name", INPUTS)
+@pytest.mark.parametrize("banded_from", [100, 2048])
+def test_and_where_no_square_is_copied(device, monkeypatch, name, shape, banded_from):
+    monkeypatch.setattr(iteration, "_DEAR_TO_COPY", 100)
+    monkeypatch.setattr(products, "_BANDED_FROM", banded_from)
+    check(INPUTS[name](*shape).to(device))
+
+
+@pytest.mark.parametrize("triple", [(1.5, -0.5, 0.0), (1.5, -0.5, 1e-4), (1.875, -1.25, 0.375)])
+def test_and_with_little_or_no_fifth_power(device, monkeypatch, triple):
+    monkeypatch.setattr(iteration, "_DEAR_TO_COPY", 100)
+    check(torch.randn(150, 400, device=device), 5 * [triple], ns_coefficients=triple)
 
 
 @pytest.mark.parametrize("banded_from", [100, 2048])
