@@ -36,7 +36,7 @@ def for_a_model(model, **options):
     return fusedopt.Muon(fusedopt.muon_groups(model), 0.02, max_grad_norm=0.1, **options)
 
 
-@pytest.mark.parametrize("scratch", [1e9, 6000])
+@pytest.mark.parametrize("scratch", [10**9, 6000])
 @pytest.mark.parametrize("world", [2, 3])
 def test_shards_move_as_the_whole_does(world, scratch):
     with mock.patch.object(schedule, "SCRATCH_BYTES", scratch):
@@ -81,7 +81,8 @@ def test_no_rank_repeats_anothers_work(world):
     twins.draw_gradients()
     with mock.patch.object(stages, "Iteration", wraps=stages.Iteration) as made:
         twins.optimizer.step()
-    assert [(call.args[0].rows, call.args[1]) for call in made.call_args_list] == [(20, 2), (9, 1)]
+    counts = [each for call in made.call_args_list for each in call.args[1].items()]
+    assert [(kind.rows, count) for kind, count in counts] == [(20, 2), (9, 1)]
 
 
 @pytest.mark.parametrize("world", [3])
