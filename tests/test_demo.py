@@ -29,7 +29,7 @@ def test_every_recipe_trains(demo, capsys, device):
     last_losses = next(row for row in capsys.readouterr().out.splitlines() if "19-20" in row)
     theirs, ours, *others = map(float, last_losses.split()[3:])
     assert ours == pytest.approx(theirs, rel=0.01)
-    assert len(others) == 10
+    assert len(others) == 9
 
 
 @pytest.mark.slow
