@@ -21,7 +21,8 @@ class Exchange:
     def __init__(self, wave: Wave, scratch: Scratch) -> None:
         assert wave.span
         self._span, self._ranks = wave.span, range(wave.span.size)
-        self._owned, self._rank = wave.owned, wave.span.mesh.get_local_rank(*wave.span.dims)
+        self._rank = wave.span.mesh.get_local_rank(*wave.span.dims)
+        self.jobs = [job for jobs in wave.owned for job in jobs]
         self.own_jobs = wave.owned[self._rank]
         self._to_each = [sum(job.dense.numel() for job in jobs) for jobs in wave.owned]
         self._from_each = [
@@ -31,10 +32,9 @@ class Exchange:
         self._ours = scratch.take(torch.float32, sum(self._to_each))
         self._theirs = scratch.take(torch.float32, sum(self._from_each))
 
-    def shards(self, dtype: torch.dtype) -> list[tuple[Job, Tensor]]:
-        """Where this rank puts its part of each direction, or finds its part of each result."""
-        jobs = [job for jobs in self._owned for job in jobs]
-        return list(zip(jobs, cut(_as(self._ours, dtype), [job.dense.shape for job in jobs])))
+    def shards(self, dtype: torch.dtype) -> list[Tensor]:
+        """Where this rank puts its part of each job's direction, or finds that of its result."""
+        return cut(_as(self._ours, dtype), [job.dense.shape for job in self.jobs])
 
     def gather(self, wholes: Sequence[Tensor]) -> list[partial[Any]]:
         """`wholes` has a tensor for each of this rank's own jobs."""

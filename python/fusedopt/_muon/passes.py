@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._base import Accepted
 from .._distributed import inner
-from .._engine import Columns, Group, Scalar, Settings, Update, rules
+from .._engine import Columns, Entry, Group, Scalar, Settings, Update, rules
 from .jobs import Job
 from .scratch import Scratch
 
@@ -27,52 +27,73 @@ class Passes:
         for number, each in options.items():
             self._first[number], self._second[number] = _in_two(accepted.settings[number], each)
 
-    def first(
-        self, directions: Iterable[tuple[Job, Tensor]], scratch: Scratch
-    ) -> list[Update | partial[Any]]:
-        """Fills each of those tensors."""
-        rows, after = [], []
-        for job, direction in directions:
-            if job.param.grad is None:
+    def around(
+        self,
+        jobs: Sequence[Job],
+        directions: Sequence[Tensor],
+        results: Sequence[Tensor],
+        scratch: Scratch,
+    ) -> tuple[list[Update | partial[Any]], Update]:
+        """The first pass fills each job's direction, and the second takes its result."""
+        shares: dict[int, _Share] = defaultdict(_Share)
+        after = []
+        state, grad_of = self._accepted.state, self._accepted.grad_of
+        for job, direction, result in zip(jobs, directions, results):
+            param, dense = job.param, job.dense
+            if param.grad is None:
                 after.append(partial(direction.zero_))
                 continue
-            if not job.dense.is_contiguous():  # The kernels write in the order of the state.
-                strides = torch.empty_like(job.dense, device="meta").stride()
+            if not dense.is_contiguous():  # The kernels write in the order of the state.
+                strides = torch.empty_like(dense, device="meta").stride()
                 flat = scratch.take(torch.float32, direction.numel())
                 after.append(partial(direction.copy_, flat.as_strided(direction.shape, strides)))
                 direction = after[-1].args[0]
-            grad = job.part_of(self._accepted.grad_of(job.index, job.param))
-            rows.append((job, direction, grad))
-        return [self._update(self._first, rows, self._accepted.grad_scale), *after]
-
-    def second(self, results: Iterable[tuple[Job, Tensor]]) -> Update:
-        rows = [(job, job.dense, result) for job, result in results if job.param.grad is not None]
-        return self._update(self._second, rows, 1.0)
+            grad, entry = grad_of(job.index, param), state[param]
+            if job.start is not None:
+                grad = job.part_of(grad)
+                entry = _part_of_entry(job, entry, self._accepted.settings[job.group])
+            share = shares[job.group]
+            share.indices.append(job.index)
+            share.entries.append(entry)
+            share.of_first += direction, grad
+            share.of_second += dense, result
+        first = [each.columns(n, self._first[n], each.of_first) for n, each in shares.items()]
+        second = [each.columns(n, self._second[n], each.of_second) for n, each in shares.items()]
+        return (
+            [self._update(self._first, first, self._accepted.grad_scale), *after],
+            self._update(self._second, second, 1.0),
+        )
 
     def _update(
-        self, settings: list[Settings], rows: list[tuple[Job, Tensor, Tensor]], grad_scale: Scalar
+        self, settings: list[Settings], columns: list[Columns], grad_scale: Scalar
     ) -> Update:
-        by_group = defaultdict(list)
-        for row in rows:
-            by_group[row[0].group].append(row)
-        columns = []
-        for number, own in by_group.items():
-            jobs, params, grads = zip(*own)
-            entries = [self._accepted.state[job.param] for job in jobs]
-            tensors: dict[str, list[Any]] = {"param": list(params), "grad": list(grads)}
-            parts = [(at, job) for at, job in enumerate(jobs) if job.start is not None]
-            for key in settings[number].scheme.keys:
-                found = [each.get(key) for each in entries]
-                found = [t if t is None or type(t) is Tensor else inner(t) for t in found]
-                for at, job in parts:
-                    if (whole := found[at]) is not None:
-                        found[at] = job.part_of_state(key, whole)
-                tensors[key] = found
-            columns.append(Columns(number, [job.index for job in jobs], tensors))
         update = Update(list(self._accepted.rates), settings, columns=columns)
         assert not update.refusals, "the whole update has accepted these tensors"
         update.plan_as_stage(grad_scale, self._accepted.conveyors)
         return update
+
+
+class _Share:
+    """A group's jobs in a wave. A tuple for each job would keep Python's collector busy."""
+
+    def __init__(self) -> None:
+        self.indices: list[int] = []
+        self.entries: list[Entry] = []
+        # What each pass writes and what it takes for a gradient, in turn.
+        self.of_first: list[Tensor] = []
+        self.of_second: list[Tensor] = []
+
+    def columns(self, group: int, settings: Settings, own: list[Tensor]) -> Columns:
+        tensors: dict[str, list[Any]] = {"param": own[::2], "grad": own[1::2]}
+        for key in settings.scheme.keys:
+            found = [entry.get(key) for entry in self.entries]
+            tensors[key] = [t if t is None or type(t) is Tensor else inner(t) for t in found]
+        return Columns(group, self.indices, tensors)
+
+
+def _part_of_entry(job: Job, entry: Entry, whole: Settings) -> Entry:
+    keys = (key for key in whole.scheme.keys if entry.get(key) is not None)
+    return {key: job.part_of_state(key, inner(entry[key])) for key in keys}
 
 
 def _in_two(whole: Settings, options: Group) -> tuple[Settings, Settings]:

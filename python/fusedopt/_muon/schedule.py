@@ -35,9 +35,8 @@ class Wave(NamedTuple):
 def waves_of(jobs: Iterable[Job]) -> Iterator[Wave]:
     alike: dict[tuple[Any, ...], list[Job]] = defaultdict(list)
     for job in jobs:
-        alike[job.dense.device, job.span, job.group, job.param.shape, job.shape, job.axis].append(
-            job
-        )
+        sharding = job.span and (job.param.shape, job.axis)
+        alike[job.dense.device, job.span, job.group, job.shape, sharding].append(job)
     places: dict[tuple[torch.device, Span | None], list[list[Job]]] = defaultdict(list)
     for (device, span, *_), run in alike.items():
         if 0 not in run[0].shape:

@@ -99,20 +99,19 @@ def _memory_for(waves: Iterable[Wave]) -> dict[torch.device, Tensor]:
     return {each: torch.empty(size, dtype=torch.uint8, device=each) for each, size in sizes.items()}
 
 
-def _stages_of(wave: Wave, scratch: Scratch, passes: Passes) -> Iterator[Stage]:
+def _stages_of(wave: Wave, scratch: Scratch, passes: Passes) -> list[Stage]:
     exchange = Exchange(wave, scratch) if wave.span else None
     jobs = exchange.own_jobs if exchange else wave.owned[0]
     directions, products, results = _iterations(jobs, wave, scratch)
-    if not exchange:
-        yield from passes.first(zip(jobs, directions), scratch)
-        yield from products
-        yield passes.second(zip(jobs, results))
-        return
-    yield from passes.first(exchange.shards(torch.float32), scratch)
-    yield from exchange.gather(directions)
-    yield from products
-    yield from exchange.scatter(results, wave.dtype)
-    yield passes.second(exchange.shards(wave.dtype))
+    if exchange:
+        products = [*exchange.gather(directions), *products, *exchange.scatter(results, wave.dtype)]
+        jobs, directions, results = (
+            exchange.jobs,
+            exchange.shards(torch.float32),
+            exchange.shards(wave.dtype),
+        )
+    first, second = passes.around(jobs, directions, results, scratch)
+    return [*first, *products, second]
 
 
 def _iterations(
