@@ -50,6 +50,12 @@ def test_while_nothing_is_published_the_installer_is_named(processor):
     assert step.endswith("source tree, run scripts/install '/my env/python'")
 
 
+def test_on_a_login_node_the_installer_is_told_of_the_gpus():
+    install, options = advise(machine(torch=TORCH_2_11), UNPUBLISHED).steps
+    assert "scripts/install" in install
+    assert "add --cuda and --gpu" in options
+
+
 def test_a_driver_that_is_too_old_for_the_installer_gets_a_wheel_from_the_factory():
     first, second = advise(machine(AMPERE, driver_cuda="11.4"), UNPUBLISHED).steps
     assert first.endswith("source tree, run scripts/build-wheels cu118-torch21 --python 3.11")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from fusedopt.deepspeed import __main__ as command
 from fusedopt.deepspeed._contracts import CONTRACTS, NEWEST
 from fusedopt.deepspeed._recognition import caller_file, contracts_of, objection, version_key
 from with_deepspeed.environment import before
@@ -33,6 +34,15 @@ def version(ops):
     import deepspeed
 
     return deepspeed.__version__
+
+
+def test_status_leaves_out_an_op_whose_partner_is_not_served(ops, monkeypatch, capsys):
+    monkeypatch.setattr(command, "contracts_of", lambda *_: CONTRACTS)
+    monkeypatch.setattr(command, "objection", lambda each, *_: each.op == "async_io" and "changed")
+    command._show_ops()
+    shown = capsys.readouterr().out
+    assert "cpu_adam: served" in shown
+    assert "pin_memory: not served; it goes with async_io" in shown
 
 
 def files_of(contract, package):

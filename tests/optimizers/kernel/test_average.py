@@ -135,6 +135,16 @@ def test_without_a_gradient_only_the_average_moves(device, kind, dtype, options)
     torch.testing.assert_close(averages_of(optimizer)[1], expected, rtol=1e-6, atol=1e-6)
 
 
+def test_a_complex_average_moves_without_a_gradient_too():
+    params = make_params([5, (7, 9)], "cpu", torch.complex64)
+    step_together(optimizer := fusedopt.AdamW(params, 0.1, ema_decay=0.75))
+    idle, params[1].grad = params[1].detach().clone(), None
+    average = averages_of(optimizer)[1].clone()
+    optimizer.step()
+    assert torch.equal(params[1], idle)
+    torch.testing.assert_close(averages_of(optimizer)[1], average + 0.25 * (idle - average))
+
+
 def test_it_moves_without_a_gradient_after_inference_mode_and_a_cast(device):
     _, idle = params = ones(device=device) + ones(device=device)
     optimizer = fusedopt.SGD(params, 1.0, ema_decay=0.5, master_weights=True)
