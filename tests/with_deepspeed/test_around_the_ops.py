@@ -29,6 +29,17 @@ def test_ds_report_shows_what_is_served(hooked):
         assert columns == ("YES", "OKAY") if op in served else columns[0] == "NO"
 
 
+@pytest.mark.usefixtures("_deepspeed_installed")
+def test_status_does_not_promise_the_fused_ops_to_a_rocm_torch(hooked):
+    program = (
+        "import torch; torch.version.hip = '6.4'; "
+        "from fusedopt.deepspeed.__main__ import main; main()"
+    )
+    output = hooked.run("-c", program, "status").stdout
+    assert "fused_adam: not served on AMD's GPUs" in output
+    assert "cpu_adam: served" in output
+
+
 def test_ops_that_were_built_for_another_accelerator_stay_unused(ops):
     info = sys.modules["deepspeed.git_version_info"]
     built = {"accelerator_name": "xpu", "installed_ops": {"quantizer": True, "cpu_adam": False}}

@@ -24,12 +24,17 @@ def _show_ops() -> None:
     if not (spec and spec.origin and version):
         print("DeepSpeed is not installed.")
         return
+    import torch
+
     print(f"DeepSpeed {version}")
     is_forced = HOOK.switch() is Switch.FORCE
     unknown = "served by force" if is_forced else "not recognized"
     package = Path(spec.origin).parent
     served = set()
     for contract in contracts_of(package, version):
+        if contract.on_gpu and torch.version.hip:
+            print(f"  {contract.op}: not served on AMD's GPUs")
+            continue
         if contract.needs and contract.needs not in served:
             print(f"  {contract.op}: not served; it goes with {contract.needs}")
             continue
