@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._base import FusedOptimizer, Params, options_among
+from ._base import FusedOptimizer, Params, options_among, strays_in
 from ._compat import RELEASE
 from ._engine import Group, Scalar, rules
 
@@ -75,8 +75,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
 
     def _forget_strays(self) -> None:
         """Accelerate swaps other parameters into the groups, which leaves this state unused."""
-        listed = {id(param) for group in self.param_groups for param in group["params"]}
-        for key in [key for key in self.state if isinstance(key, Tensor) and id(key) not in listed]:
-            if not self.state[key].get("step"):
-                del self.state[key]
+        for param in strays_in(self.state, self.param_groups):
+            if not self.state[param].get("step"):
+                del self.state[param]
         self._made_ahead = False

@@ -1,4 +1,4 @@
-"""Adds a group to an optimizer in a time that does not grow with the groups that it has."""
+"""Which parameters an optimizer's groups hold. Adding a group does not slow with their number."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
-from .._engine import Group
+from .._engine import Group, State
 from .options import OPTIONS
 
 
@@ -30,3 +31,9 @@ def check_disjoint(groups: Sequence[Group]) -> None:
     ids = [id(param) for group in groups for param in group["params"]]
     if len(set(ids)) != len(ids):
         raise ValueError("some parameters appear in more than one parameter group")
+
+
+def strays_in(state: State, groups: Sequence[Group]) -> list[Tensor]:
+    """The parameters that have an entry in the state, but are in no group."""
+    listed = {id(param) for group in groups for param in group["params"]}
+    return [key for key in state if isinstance(key, Tensor) and id(key) not in listed]

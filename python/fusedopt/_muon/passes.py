@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base import Accepted
+from .._base import Accepted, state_columns
 from .._distributed import inner
 from .._engine import Columns, Entry, Group, Scalar, Settings, Update, rules
 from .jobs import Job
@@ -84,10 +84,7 @@ class _Share:
         self.of_second: list[Tensor] = []
 
     def columns(self, group: int, settings: Settings, own: list[Tensor]) -> Columns:
-        tensors: dict[str, list[Any]] = {"param": own[::2], "grad": own[1::2]}
-        for key in settings.scheme.keys:
-            found = [entry.get(key) for entry in self.entries]
-            tensors[key] = [t if t is None or type(t) is Tensor else inner(t) for t in found]
+        tensors = {"param": own[::2], "grad": own[1::2], **state_columns(settings, self.entries)}
         return Columns(group, self.indices, tensors)
 
 

@@ -71,13 +71,14 @@ def _completed(
         )
     check_deepspeed(training_args, kind.__name__)
     taken = _taken_from(training_args, keywords, kind.__name__)
-    if is_muon:  # The Trainer has one rate, and this scales Muon's steps to those of AdamW.
-        adamw_options = {keyword: taken.pop(keyword) for keyword in _FIELDS}
-        taken["adjust_lr_fn"] = "match_rms_adamw"
     options = {**taken, **chosen}
     groups: list[dict[str, Any]] = [{"params": []}]
     if is_muon:
-        adamw_options["betas"] = options.pop("betas", adamw_options["betas"])
+        # The Trainer has one rate, and this scales Muon's steps to those of AdamW.
+        options.setdefault("adjust_lr_fn", "match_rms_adamw")
+        adamw_options = {"betas": options.pop("betas"), "eps": taken["eps"]}
+        if "eps" not in chosen:  # Muon's own guards a norm, so the Trainer's is not for it.
+            del options["eps"]
         groups.append({"params": [], "use_muon": False, **adamw_options})
     # The Trainer would find a bad value only after the model and the data are loaded.
     kind(groups, **options)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._engine import Entry, Group, Settings, State, rules
+from ..groups import strays_in
 from ..options import dtype_name, make_plain
 from ..state import AVERAGE, LAST_FLOAT32_COUNT, master_value
 from ..state.formats import codes
@@ -50,8 +51,7 @@ def without_strays(
     groups: Sequence[Group], state: State, warn: Callable[[str], None]
 ) -> Iterator[None]:
     """torch cannot save the state of a parameter that has been taken out of the groups."""
-    listed = {id(param) for group in groups for param in group["params"]}
-    strays = [key for key in state if isinstance(key, Tensor) and id(key) not in listed]
+    strays = strays_in(state, groups)
     if any(state[param] for param in strays):
         warn("the checkpoint leaves out the state of parameters that are no longer in any group")
     set_aside = {param: state.pop(param) for param in strays}

@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
 
 from ..._distributed import inner
 from ..._engine import Columns, Entry, Group, Settings, Update, rules
 from ..state import Member, lacks_memory, members_of, mended
-from .stages import Accepted
+from .stages import Accepted, state_columns
 
 
 class IdleAverages:
@@ -44,13 +43,11 @@ class IdleAverages:
             numbers, params = zip(*((each.number, inner(each.param)) for each in own))
             kinds = {(param.device, param.dtype): param for param in params}
             zeros = {kind: param.detach().new_zeros(()) for kind, param in kinds.items()}
-            tensors: dict[str, list[Any]] = {
+            tensors = {
                 "param": [*params],
                 "grad": [zeros[param.device, param.dtype].expand(param.shape) for param in params],
+                **state_columns(self._settings[group], [entries[number] for number in numbers]),
             }
-            for key in self._settings[group].scheme.keys:
-                found = (entries[number].get(key) for number in numbers)
-                tensors[key] = [None if each is None else inner(each) for each in found]
             self._columns.append(Columns(group, [*numbers], tensors))
         return Update([0.0] * len(self._settings), self._settings, columns=self._columns)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..._engine import Calls, Conveyors, Scalar, Settings, State, Verdict
+from ..._distributed import inner
+from ..._engine import Calls, Conveyors, Entry, Scalar, Settings, State, Verdict
 
 
 class Accepted(NamedTuple):
@@ -30,3 +31,12 @@ class Stages(Protocol):
 
     def abstain(self) -> None:
         """Takes part in the collectives of an update that this rank has refused."""
+
+
+def state_columns(settings: Settings, entries: Sequence[Entry]) -> dict[str, list[Any]]:
+    """For each key that a stage reads, this rank's tensor in each entry, or None."""
+    columns = {}
+    for key in settings.scheme.keys:
+        found = [entry.get(key) for entry in entries]
+        columns[key] = [t if t is None or type(t) is Tensor else inner(t) for t in found]
+    return columns

@@ -10,12 +10,13 @@ run       the kernels
 from __future__ import annotations
 
 import warnings
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 from ..._distributed import Shards, Unwrapped, check_norms_are_whole
 from ..._engine import (
+    Calls,
     Conveyors,
     Group,
     Outcome,
@@ -24,6 +25,7 @@ from ..._engine import (
     Settings,
     SkipCounter,
     State,
+    Verdict,
     is_capturing,
     joined,
     release_ended_graphs,
@@ -110,16 +112,7 @@ class Updater:
             self._check(reading, groups, unwrapped)
             scale = 1.0 if grad_scale is None else grad_scale
             self._plan(reading, groups, scale, exclusive)
-            later = []
-            if stages:
-                stages.plan(reading.accepted(state, scale, self.conveyors))
-                later.append(stages.calls)
-            if reading.update.averages and applied is not None:
-                accepted = reading.accepted(state, scale, self.conveyors)
-                if numbers := list(idle_among(groups, accepted, applied)):
-                    idle = IdleAverages(groups, accepted, numbers, capturing)
-                    reading.new_state = [*reading.new_state, *idle.new_state]
-                    later.append(idle.calls)
+            later = self._plan_later(reading, owner, scale, stages, applied, capturing)
             if reading.new_state:
                 self._commit(reading, state)
         except Exception:
@@ -169,6 +162,31 @@ class Updater:
             exclusive=exclusive,
             conveyors=self.conveyors,
         )
+
+    def _plan_later(
+        self,
+        reading: Reading,
+        owner: Owner,
+        grad_scale: Scalar,
+        stages: Stages | None,
+        applied: Container[int] | None,
+        capturing: bool,
+    ) -> list[Callable[[Verdict], Calls]]:
+        """What follows the update's kernels: the rule's own stages, and then the idle averages."""
+        applied = applied if reading.update.averages else None
+        later: list[Callable[[Verdict], Calls]] = []
+        if not stages and applied is None:
+            return later
+        groups = owner.param_groups
+        accepted = reading.accepted(owner.state, grad_scale, self.conveyors)
+        if stages:
+            stages.plan(accepted)
+            later.append(stages.calls)
+        if applied is not None and (numbers := list(idle_among(groups, accepted, applied))):
+            idle = IdleAverages(groups, accepted, numbers, capturing)
+            reading.new_state = [*reading.new_state, *idle.new_state]
+            later.append(idle.calls)
+        return later
 
     def _commit(self, reading: Reading, state: State) -> None:
         if self.captures.update_any([member.param for member, _ in reading.new_state]):
