@@ -19,7 +19,7 @@ import yaml
 
 import fusedopt
 
-from .configs import STEPS, TOOLS, write_data
+from .configs import STEPS, TOOLS, write_data, write_model
 
 NAMES = ["fusedopt_adamw", "fusedopt_adamw_8bit", "fusedopt_adamw_offload"]
 TOLERANCE = 0.05  # Of the range of adamw_torch's losses.
@@ -44,6 +44,7 @@ def train(tool, method, name, ranks):
     """Returns the logged steps."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        write_model(folder)
         write_data(folder)
         config = {**tool.config, **getattr(tool, method), tool.key: name}
         (folder / "config.yaml").write_text(yaml.safe_dump(config))

@@ -1,9 +1,10 @@
-"""Each tool's command and config for the same short run, and the data that it trains on."""
+"""Each tool's command and config for the same short run, with its model and its data."""
 
 import json
 from typing import NamedTuple
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "./model"
 STEPS = 4
 FACTS = {
     "What is a wheel?": "A wheel is a package that was built ahead of time.",
@@ -74,6 +75,7 @@ TOOLS = {
             **_LORA,
             **{"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True},
             **{f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o")},  # They need a GPU.
+            "peft_init_lora_weights": "olora",  # The usual ones are drawn before a seed is set.
         },
     ),
     "ms-swift": Tool(
@@ -90,6 +92,15 @@ TOOLS = {
         {**_LORA, "tuner_type": "lora"},
     ),
 }
+
+
+def write_model(folder):
+    """In float32, or LLaMA-Factory keeps a frozen model in bf16, whose rounding swamps any gap."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+    logging.disable_progress_bar()
+    AutoModelForCausalLM.from_pretrained(PRETRAINED).float().save_pretrained(folder / MODEL)
+    AutoTokenizer.from_pretrained(PRETRAINED).save_pretrained(folder / MODEL)
 
 
 def write_data(folder):
