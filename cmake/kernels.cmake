@@ -9,7 +9,8 @@ set(arithmetic_flags -ffp-contract=off -fno-math-errno)
 
 add_library(fusedopt_kernels STATIC csrc/core/chunks.cpp csrc/core/plan.cpp
                                     csrc/cpu/dispatch.cpp csrc/cpu/executor.cpp
-                                    csrc/cpu/thread_pool.cpp csrc/kernel/rules.cpp)
+                                    csrc/cpu/rollback.cpp csrc/cpu/thread_pool.cpp
+                                    csrc/kernel/rules.cpp)
 target_compile_options(fusedopt_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${arithmetic_flags}>")
 
 # For a source that is compiled several times, each with flags of its own.

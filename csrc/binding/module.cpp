@@ -9,6 +9,7 @@
 #include "binding/containers.h"
 #include "binding/update.h"
 #include "core/matrices.h"
+#include "core/rollback.h"
 
 namespace py = pybind11;
 
@@ -64,6 +65,18 @@ void define(py::module_& module) {
   module.def("address_on", [](int device, uintptr_t pinned) {
     return uintptr_t(cuda::address_on(device, reinterpret_cast<void*>(pinned)));
   });
+
+  module.def(
+      "roll_back",
+      [](uintptr_t param, uintptr_t grad, uintptr_t exp_avg, uintptr_t exp_avg_sq, int64_t length,
+         double count, double lr, double beta1, double beta2, double eps, double weight_decay,
+         int threads) {
+        const auto at = [](uintptr_t address) { return reinterpret_cast<float*>(address); };
+        cpu::roll_back({at(param), at(grad), at(exp_avg), at(exp_avg_sq), length, count, lr, beta1,
+                        beta2, eps, weight_decay},
+                       threads);
+      },
+      py::call_guard<py::gil_scoped_release>());
 
   py::class_<cuda::Matrices>(module, "Matrices", py::module_local())
       .def(py::init([](int device, uintptr_t stream, uintptr_t data, uint32_t count, int64_t rows,

@@ -13,9 +13,6 @@
 namespace fusedopt::cpu {
 namespace {
 
-constexpr int64_t kTileSize = 16384;
-constexpr int64_t kElementsWorthAThread = 4 * kTileSize;
-
 class CpuExecutor final : public Executor {
  public:
   CpuExecutor(const char* rule, Work work, int threads)
@@ -30,7 +27,7 @@ class CpuExecutor final : public Executor {
     }
     int64_t elements = 0;
     for (const Row& row : plan_.work.rows) elements += row.length;
-    threads_ = static_cast<int>(std::min<int64_t>(threads, elements / kElementsWorthAThread));
+    threads_ = threads_for(elements, threads);
   }
 
   void sum_grad_squares(Scalar grad_scale, double* total, double* spoilt) override {
@@ -111,7 +108,7 @@ class CpuExecutor final : public Executor {
         const Row& row = table_.rows[r];
         const int64_t first = (t - firsts[r]) * kTileSize;
         const int64_t last = std::min(first + kTileSize, row.length);
-        visit(r, t, Tile{row, table_.dims, coefficients_[r], first, last});
+        visit(r, t, Tile{row, table_.dims, coefficients_[r], {first, last}});
       }
     });
   }

@@ -3,16 +3,16 @@
 #include "cpu/simd/window.h"
 #include "kernel/average.h"
 #include "kernel/passes.h"
+#include "kernel/rollback.h"
 #include "kernel/rules.h"
 
 namespace fusedopt::cpu {
 namespace {
 
 template <template <bool> class Span, class Visitor>
-FUSEDOPT_INLINE void for_each(const Tile& tile, Visitor visit) {
+FUSEDOPT_INLINE void for_each(Run run, Visitor visit) {
   constexpr int kElements = Span<true>::kWindows * kLanes;
-  const int64_t end = tile.end;
-  int64_t first = tile.begin;
+  auto [first, end] = run;
   for (; first + kElements <= end; first += kElements) visit(Span<true>{first, kElements});
   if (first < end) visit(Span<false>{first, int(end - first)});
 }
@@ -25,9 +25,9 @@ FUSEDOPT_INLINE void for_each_span(const Tile& tile, Visitor visit) {
   const Operands<Rule, Variant> row(tile.row, tile.dims, c);
   const auto visit_span = [&](auto span) FUSEDOPT_LAMBDA { visit(row, span); };
   if constexpr (Variant::kCoded) {
-    for_each<Block>(tile, visit_span);
+    for_each<Block>(tile.run, visit_span);
   } else {
-    for_each<Window>(tile, visit_span);
+    for_each<Window>(tile.run, visit_span);
   }
 }
 
@@ -94,8 +94,9 @@ template <class Real>
 double grad_squares_in(const Tile& tile, Real inverse_scale) {
   const Array grad = grad_of(tile.row, tile.row.layout, tile.dims);
   SumOfSquares<Real> sum;
-  for_each<Window>(
-      tile, [&](auto window) FUSEDOPT_LAMBDA { sum.add(unscaled(window, grad, inverse_scale)); });
+  for_each<Window>(tile.run, [&](auto window) FUSEDOPT_LAMBDA {
+    sum.add(unscaled(window, grad, inverse_scale));
+  });
   return sum.total();
 }
 
@@ -107,7 +108,7 @@ double grad_squares(const Tile& tile, double inverse_scale) {
 template <class Variant>
 void average_in(const Tile& tile, float gain) {
   const Averager<Variant> averager(tile.row, tile.dims, gain);
-  for_each<Window>(tile, [&](auto window) FUSEDOPT_LAMBDA { averager.pass(window); });
+  for_each<Window>(tile.run, [&](auto window) FUSEDOPT_LAMBDA { averager.pass(window); });
 }
 
 void average(const Tile& tile, const Table& table, uint32_t r) {
@@ -115,6 +116,11 @@ void average(const Tile& tile, const Table& table, uint32_t r) {
   if (gain == 0) return;
   tile.row.layout.needs_double() ? average_in<Any<double>>(tile, gain)
                                  : average_in<Any<float>>(tile, gain);
+}
+
+void undo(const Rollback& rollback, Run run) {
+  const Undoer undoer(rollback);
+  for_each<Window>(run, [&](auto window) FUSEDOPT_LAMBDA { undoer.pass(window); });
 }
 
 template <class Rule>
@@ -146,6 +152,6 @@ RuleKernels for_rule(const char* name) {
 #define FUSEDOPT_PASTE(a, b) a##b
 #define FUSEDOPT_KERNELS_OF(target) FUSEDOPT_PASTE(target, _kernels)
 
-const Kernels FUSEDOPT_KERNELS_OF(FUSEDOPT_TARGET) = {for_rule, grad_squares, average};
+const Kernels FUSEDOPT_KERNELS_OF(FUSEDOPT_TARGET) = {for_rule, grad_squares, average, undo};
 
 }  // namespace fusedopt::cpu

@@ -1,18 +1,31 @@
 // The CPU kernels. kernels.cpp is compiled once per instruction set.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/plan.h"
+#include "core/rollback.h"
 
 namespace fusedopt::cpu {
+
+constexpr int64_t kTileSize = 16384;
+
+// With fewer than four tiles to take, a thread is not worth waking.
+constexpr int threads_for(int64_t elements, int most) {
+  return static_cast<int>(std::min<int64_t>(most, elements / (4 * kTileSize)));
+}
+
+struct Run {
+  int64_t begin, end;
+};
 
 // A run of one row's elements.
 struct Tile {
   const Row& row;
   const Dim* dims;
   AnyCoefficients& coefficients;
-  int64_t begin, end;
+  Run run;
 };
 
 using Pass = void (*)(const Tile&);
@@ -35,6 +48,7 @@ struct Kernels {
   RuleKernels (*for_rule)(const char* name);
   double (*grad_squares)(const Tile&, double inverse_scale);
   void (*average)(const Tile&, const Table&, uint32_t row);
+  void (*roll_back)(const Rollback&, Run);
 };
 
 extern const Kernels on_baseline_kernels, on_avx2_kernels, on_avx512_kernels, on_neon_kernels;

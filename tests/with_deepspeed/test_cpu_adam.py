@@ -1,8 +1,11 @@
 """The functions of cpu_adam that ZeRO-3 and SuperOffload call. These need no DeepSpeed."""
 
+import math
+
 import pytest
 import torch
 
+from fusedopt._compat import STORAGE_METHOD
 from fusedopt.deepspeed._contracts import NEWEST
 from fusedopt.deepspeed._ops import OPS
 
@@ -51,6 +54,44 @@ def test_rollback_of_a_first_step_leaves_no_negative_moment(cpu_adam):
     cpu_adam.adam_update(*numbers, *tensors)
     cpu_adam.adam_rollback(*numbers, *tensors)
     assert 0 <= tensors[3].min() <= tensors[3].max() < 1e-8
+
+
+@pytest.mark.parametrize("length", [0, 1, 17, 16384, 140_001])
+def test_rollback_follows_its_formula_and_spares_the_neighbours(cpu_adam, length):
+    padded = torch.rand(4, length + 32) + 0.1
+    expected = padded.double()
+    p, g, m, v = expected[:, 15:-17]
+    p += 0.1 * m / (1 - 0.9**3) / ((v / (1 - 0.99**3)).sqrt() + 0.05)
+    p /= 1 - 0.1 * 0.2
+    m.copy_((m - 0.1 * g) / 0.9)
+    v.copy_((v - 0.01 * g * g) / 0.99)
+    cpu_adam.adam_rollback(-1, 3, 0.1, 0.9, 0.99, 0.05, 0.2, True, *padded[:, 15:-17])
+    torch.testing.assert_close(padded, expected.float(), rtol=1e-6, atol=1e-7)
+
+
+def test_rollback_makes_a_weight_zero_that_is_not_finite_and_keeps_a_nan_moment(cpu_adam):
+    param, grad, exp_avg, exp_avg_sq = tensors = torch.ones(4, 5)
+    param[0], exp_avg[1], exp_avg_sq[2], param[3] = math.inf, -math.inf, math.nan, math.nan
+    cpu_adam.adam_rollback(-1, 3, 0.1, 0.9, 0.99, 0, 0, True, *tensors)
+    assert (param == 0).tolist() == [True, True, True, True, False]
+    assert exp_avg_sq.isnan().tolist() == [False, False, True, False, False]
+    assert (grad == 1).all()
+
+
+def test_rollback_takes_an_expanded_gradient_and_a_strided_moment(cpu_adam):
+    numbers, expected = (-1, 3, 0.1, 0.9, 0.99, 0, 0, True), torch.full((4, 40), 0.5)
+    param, exp_avg, wide = torch.full((40,), 0.5), torch.full((40,), 0.5), torch.full((80,), 0.5)
+    cpu_adam.adam_rollback(*numbers, *expected)
+    cpu_adam.adam_rollback(*numbers, param, torch.tensor(0.5).expand(40), exp_avg, wide[::2])
+    assert torch.equal(torch.stack([param, wide[1::2], exp_avg, wide[::2]]), expected)
+
+
+def test_rollback_refuses_a_tensor_whose_storage_was_freed(cpu_adam):
+    param, grad, exp_avg, exp_avg_sq = (torch.ones(8) for _ in range(4))
+    getattr(exp_avg, STORAGE_METHOD)().resize_(0)
+    with pytest.raises(RuntimeError, match="its exp_avg has no memory"):
+        cpu_adam.adam_rollback(-1, 1, 0.1, 0.9, 0.99, 0, 0, True, param, grad, exp_avg, exp_avg_sq)
+    assert (param == 1).all()
 
 
 def test_rollback_refuses_what_is_not_float32(cpu_adam):

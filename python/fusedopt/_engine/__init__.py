@@ -18,6 +18,7 @@ from .matrices import normalizing, reflecting
 from .native import Entry, Group, Refusal, State
 from .outcome import Outcome, joined
 from .pinned import address_on, pinned_zeros
+from .rollback import roll_back
 from .settings import Rule, Scalar, Scheme, Settings
 from .skips import SkipCounter
 from .update import Calls, Columns, Ranks, Squares, Update, Verdict, has_other_ranks
@@ -53,6 +54,7 @@ __all__ = [
     "reflecting",
     "refused",
     "release_ended_graphs",
+    "roll_back",
     "rules",
     "types_among",
     "values_in",

@@ -12,7 +12,7 @@ from ..._engine import Scalar, Scheme, Settings, rules
 from .._kernels import update
 from .._recognition import version_key
 from .base import Op, check_copy, host_decay, write_copy
-from .rollback import roll_back
+from .rollback import undo_step
 
 SCHEME = Scheme(rules.ADAM.keys, count_key=None)  # DeepSpeed counts steps itself, in Python.
 
@@ -177,8 +177,8 @@ class CpuAdamOp(Op):
         exp_avg_sq: Tensor,
         /,
     ) -> int:
-        numbers = map(float, (step, lr, beta1, beta2, eps, weight_decay))
-        roll_back((param, grad, exp_avg, exp_avg_sq), *numbers)
+        numbers = [float(each) for each in (step, lr, beta1, beta2, eps, weight_decay)]
+        undo_step((param, grad, exp_avg, exp_avg_sq), numbers)
         return 0
 
     def adam_grad_scale_supported(self) -> bool:
