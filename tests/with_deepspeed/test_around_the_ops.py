@@ -30,13 +30,15 @@ def test_ds_report_shows_what_is_served(hooked):
 
 
 @pytest.mark.usefixtures("_deepspeed_installed")
-def test_status_does_not_promise_the_fused_ops_to_a_rocm_torch(hooked):
-    program = (
-        "import torch; torch.version.hip = '6.4'; "
-        "from fusedopt.deepspeed.__main__ import main; main()"
-    )
-    output = hooked.run("-c", program, "status").stdout
-    assert "fused_adam: not served on AMD's GPUs" in output
+@pytest.mark.parametrize(
+    ("hip", "verdict"), [("6.4", "not served on AMD's GPUs"), (None, "served")]
+)
+def test_enable_knows_a_rocm_torch_without_importing_it(environment, hip, verdict):
+    (package := environment.folder / "torch").mkdir()  # That folder comes first on the path.
+    (package / "__init__.py").write_text("raise ImportError('a library is missing')")
+    (package / "version.py").write_text(f"hip = {hip!r}")
+    output = environment.hook("enable").stdout
+    assert f"fused_adam: {verdict}" in output
     assert "cpu_adam: served" in output
 
 

@@ -1,5 +1,6 @@
 """python -m fusedopt.deepspeed enable | disable | status"""
 
+import runpy
 import sys
 from importlib import metadata
 from importlib.util import find_spec
@@ -24,15 +25,13 @@ def _show_ops() -> None:
     if not (spec and spec.origin and version):
         print("DeepSpeed is not installed.")
         return
-    import torch
-
     print(f"DeepSpeed {version}")
     is_forced = HOOK.switch() is Switch.FORCE
     unknown = "served by force" if is_forced else "not recognized"
     package = Path(spec.origin).parent
     served = set()
     for contract in contracts_of(package, version):
-        if contract.on_gpu and torch.version.hip:
+        if contract.on_gpu and _is_for_rocm():
             print(f"  {contract.op}: not served on AMD's GPUs")
             continue
         if contract.needs and contract.needs not in served:
@@ -42,6 +41,13 @@ def _show_ops() -> None:
         print(f"  {contract.op}: {f'{unknown}; {reason}' if reason else 'served'}")
         if is_forced or not reason:
             served.add(contract.op)
+
+
+def _is_for_rocm() -> bool:
+    """Importing torch would take seconds, and can fail while an image is being built."""
+    spec = find_spec("torch")
+    file = spec and spec.origin and Path(spec.origin).with_name("version.py")
+    return bool(file and runpy.run_path(str(file)).get("hip"))
 
 
 if __name__ == "__main__":
