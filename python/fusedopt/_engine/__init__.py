@@ -13,6 +13,7 @@ from . import rules
 from .backend import types_among, values_in
 from .conveyors import Conveyors
 from .errors import cause_of, describe, name_of, refused
+from .extent import NO_MEMORY, lacks_memory, span_of
 from .graph_memory import hold_for_graph, is_capturing, release_ended_graphs
 from .matrices import normalizing, reflecting
 from .native import Entry, Group, Refusal, State
@@ -24,6 +25,7 @@ from .skips import SkipCounter
 from .update import Calls, Columns, Ranks, Squares, Update, Verdict, has_other_ranks
 
 __all__ = [
+    "NO_MEMORY",
     "Calls",
     "Columns",
     "Conveyors",
@@ -48,6 +50,7 @@ __all__ = [
     "hold_for_graph",
     "is_capturing",
     "joined",
+    "lacks_memory",
     "name_of",
     "normalizing",
     "pinned_zeros",
@@ -56,6 +59,7 @@ __all__ = [
     "release_ended_graphs",
     "roll_back",
     "rules",
+    "span_of",
     "types_among",
     "values_in",
 ]

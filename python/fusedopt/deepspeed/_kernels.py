@@ -10,7 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine import Columns, Outcome, Scalar, Settings, Update, cause_of, describe
+from .._engine import (
+    NO_MEMORY,
+    Columns,
+    Outcome,
+    Scalar,
+    Settings,
+    Update,
+    cause_of,
+    describe,
+    lacks_memory,
+)
 from ._signals import signals_deferred
 
 
@@ -57,10 +67,8 @@ def update(
         for index, role, fault in attempt.refusals:
             param, tensor = params[index], columns[role][index]
             if role == "param" or (role, index) in stand_ins or not _can_stand_in(param, tensor):
-                cause = cause_of(role, fault)
-                raise RuntimeError(
-                    f"fusedopt cannot update a parameter ({describe(param)}): {cause}."
-                )
+                raise _refused(param, role, fault)
+            check_can_be_copied(param, role, tensor)
             stand_ins[role, index] = tensor.detach()
             like_param = torch.empty_like(param, dtype=tensor.dtype)
             columns[role][index] = like_param.copy_(tensor.detach().reshape(param.shape))
@@ -71,6 +79,20 @@ def update(
             if role != "grad":
                 tensor.data.copy_(columns[role][index].reshape(tensor.shape))
     return outcome
+
+
+def check_can_be_copied(param: Tensor, role: str, tensor: Tensor) -> None:
+    """A copy hides these faults from the kernels' reader, and torch would meet them too late."""
+    if lacks_memory(tensor):
+        raise _refused(param, role, NO_MEMORY)
+    is_expanded = any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride()))
+    if is_expanded and role != "grad":
+        raise _refused(param, role, "has elements that overlap in memory")
+
+
+def _refused(param: Tensor, role: str, fault: str) -> RuntimeError:
+    cause = cause_of(role, fault)
+    return RuntimeError(f"fusedopt cannot update a parameter ({describe(param)}): {cause}.")
 
 
 def _can_stand_in(param: Tensor, tensor: object) -> bool:

@@ -10,15 +10,13 @@ from torch import Tensor
 
 from ..._compat import increment_versions
 from ..._distributed import inner
-from ..._engine import Entry, name_of
+from ..._engine import NO_MEMORY, Entry, lacks_memory, name_of
 from ..state import (
-    NO_MEMORY,
     Member,
     StateError,
     as_reals,
     has_low_bits,
     install,
-    lacks_memory,
     set_master_value,
 )
 from ..step import STALE_GRAPH

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from ... import _callers
 from ..._distributed import inner
-from ..._engine import Entry, Group, Rule, Settings, State, name_of, rules
+from ..._engine import Entry, Group, Rule, Settings, State, lacks_memory, name_of, rules
 from ..state import (
     Member,
     StateError,
     check_host_room,
     conformed,
-    lacks_memory,
     left_over,
     members_of,
 )

@@ -11,7 +11,6 @@ from .arrays import (
 )
 from .conform import LAST_FLOAT32_COUNT, conformed, count_from
 from .convert import converted
-from .extent import NO_MEMORY, lacks_memory, span_of
 from .formats import codes
 from .formats.codes import CodedEntry
 from .host_room import check_host_room, host_bytes
@@ -22,7 +21,6 @@ from .movers import has_host_state, restrain_movers
 __all__ = [
     "AVERAGE",
     "LAST_FLOAT32_COUNT",
-    "NO_MEMORY",
     "CodedEntry",
     "Member",
     "StateError",
@@ -39,7 +37,6 @@ __all__ = [
     "host_bytes",
     "install",
     "is_same_kind",
-    "lacks_memory",
     "left_over",
     "master_value",
     "members_of",
@@ -48,5 +45,4 @@ __all__ = [
     "restrain_movers",
     "scheme_for",
     "set_master_value",
-    "span_of",
 ]

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from ..._distributed import inner, placed_like, shard_like
-from ..._engine import Entry, Scheme, pinned_zeros
+from ..._engine import NO_MEMORY, Entry, Scheme, lacks_memory, pinned_zeros
 from .arrays import Array, StateError, arrays_of, check_like, is_same_kind
 from .convert import converted
-from .extent import NO_MEMORY, lacks_memory
 from .formats import codes
 
 LAST_FLOAT32_COUNT = 2**24

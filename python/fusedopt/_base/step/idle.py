@@ -11,8 +11,8 @@ from itertools import groupby
 from operator import attrgetter
 
 from ..._distributed import inner
-from ..._engine import Columns, Entry, Group, Settings, Update, rules
-from ..state import Member, lacks_memory, members_of, mended
+from ..._engine import Columns, Entry, Group, Settings, Update, lacks_memory, rules
+from ..state import Member, members_of, mended
 from .stages import Accepted, state_columns
 
 

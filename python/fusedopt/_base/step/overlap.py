@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..._distributed import inner
-from ..._engine import Group, name_of, refused
-from ..state import Member, lacks_memory, span_of
+from ..._engine import Group, lacks_memory, name_of, refused, span_of
+from ..state import Member
 
 
 class _Extent(NamedTuple):

@@ -15,6 +15,7 @@ import torch
 
 from ..._distributed import Shards, Unwrapped
 from ..._engine import (
+    NO_MEMORY,
     Calls,
     Columns,
     Conveyors,
@@ -28,9 +29,10 @@ from ..._engine import (
     Update,
     Verdict,
     cause_of,
+    lacks_memory,
     refused,
 )
-from ..state import NO_MEMORY, Member, lacks_memory, members_of, mended
+from ..state import Member, members_of, mended
 from .sparse import SparseUpdate, is_sparse
 from .stages import Accepted
 

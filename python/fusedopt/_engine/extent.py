@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._compat import STORAGE_METHOD
+from .._compat import STORAGE_COUNTS_BYTES, STORAGE_METHOD, is_nested
 
 NO_MEMORY = "has no memory; its storage has been freed or shrunk"
 
@@ -20,7 +20,8 @@ def span_of(tensor: Tensor) -> int:
 
 def lacks_memory(tensor: Tensor) -> bool:
     """FSDP frees storage under its tensors, and torch's own operations then read past its end."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.numel() == 0:
+    if tensor.layout != torch.strided or is_nested(tensor) or tensor.numel() == 0:
         return False
     end = int(tensor.storage_offset()) * tensor.element_size() + span_of(tensor)
-    return bool(end > getattr(tensor, STORAGE_METHOD)().nbytes())
+    unit = 1 if STORAGE_COUNTS_BYTES else tensor.element_size()
+    return bool(end > getattr(tensor, STORAGE_METHOD)().size() * unit)
