@@ -33,13 +33,14 @@ def test_ds_report_shows_what_is_served(hooked):
 @pytest.mark.parametrize(
     ("hip", "verdict"), [("6.4", "not served on AMD's GPUs"), (None, "served")]
 )
-def test_enable_knows_a_rocm_torch_without_importing_it(environment, hip, verdict):
+def test_the_commands_know_a_rocm_torch_without_importing_it(environment, hip, verdict):
     (package := environment.folder / "torch").mkdir()  # That folder comes first on the path.
     (package / "__init__.py").write_text("raise ImportError('a library is missing')")
     (package / "version.py").write_text(f"hip = {hip!r}")
-    output = environment.hook("enable").stdout
-    assert f"fused_adam: {verdict}" in output
-    assert "cpu_adam: served" in output
+    for command in ("enable", "status"):
+        output = environment.hook(command).stdout
+        assert f"fused_adam: {verdict}" in output
+        assert "cpu_adam: served" in output
 
 
 def test_ops_that_were_built_for_another_accelerator_stay_unused(ops):

@@ -11,6 +11,8 @@ from fusedopt.deepspeed._ops import OPS
 
 pytestmark = pytest.mark.needs_torch(1, 13)  # As the releases that call these do.
 
+SUBJECTS = ("it", "its gradient", "its exp_avg", "its exp_avg_sq")  # Of an error, by position.
+
 
 @pytest.fixture
 def cpu_adam():
@@ -93,7 +95,7 @@ def test_a_tensor_whose_storage_was_freed_is_refused(cpu_adam, function, positio
     others, freed = list(torch.ones(3, 8)), torch.ones(8 * step)[::step]
     getattr(freed, STORAGE_METHOD)().resize_(0)
     tensors = [*others[:position], freed, *others[position:]]
-    with pytest.raises(RuntimeError, match="has no memory"):
+    with pytest.raises(RuntimeError, match=f": {SUBJECTS[position]} has no memory"):
         getattr(cpu_adam, function)(-1, 1, 0.1, 0.9, 0.99, 0, 0, True, *tensors)
     assert (torch.stack(others) == 1).all()
 
@@ -103,7 +105,9 @@ def test_a_tensor_whose_storage_was_freed_is_refused(cpu_adam, function, positio
 def test_an_expanded_parameter_or_moment_is_refused_before_any_write(cpu_adam, function, position):
     tensors = [torch.full((8,), value) for value in (1.0, 2.0, 1.0, 1.0)]
     tensors[position] = torch.ones(1).expand(8)
-    with pytest.raises(RuntimeError, match="has elements that overlap in memory"):
+    with pytest.raises(
+        RuntimeError, match=f": {SUBJECTS[position]} has elements that overlap in memory"
+    ):
         getattr(cpu_adam, function)(-1, 1, 0.1, 0.9, 0.99, 0, 0, True, *tensors)
     assert [tensor.unique().tolist() for tensor in tensors] == [[1], [2], [1], [1]]
 
