@@ -11,6 +11,7 @@ from fusedopt.deepspeed._ops import OPS
 
 pytestmark = pytest.mark.needs_torch(1, 13)  # As the releases that call these do.
 
+ACTIONS = {"adam_update": "update", "adam_rollback": "roll back"}
 SUBJECTS = ("it", "its gradient", "its exp_avg", "its exp_avg_sq")  # Of an error, by position.
 
 
@@ -88,26 +89,26 @@ def test_rollback_takes_an_expanded_gradient_and_a_strided_moment(cpu_adam):
     assert torch.equal(torch.stack([param, wide[1::2], exp_avg, wide[::2]]), expected)
 
 
-@pytest.mark.parametrize("function", ["adam_update", "adam_rollback"])
+@pytest.mark.parametrize("function", ACTIONS)
 @pytest.mark.parametrize("position", range(4))
 @pytest.mark.parametrize("step", [1, 2])
 def test_a_tensor_whose_storage_was_freed_is_refused(cpu_adam, function, position, step):
     others, freed = list(torch.ones(3, 8)), torch.ones(8 * step)[::step]
     getattr(freed, STORAGE_METHOD)().resize_(0)
     tensors = [*others[:position], freed, *others[position:]]
-    with pytest.raises(RuntimeError, match=f": {SUBJECTS[position]} has no memory"):
+    message = f"cannot {ACTIONS[function]} a parameter .*: {SUBJECTS[position]} has no memory"
+    with pytest.raises(RuntimeError, match=message):
         getattr(cpu_adam, function)(-1, 1, 0.1, 0.9, 0.99, 0, 0, True, *tensors)
     assert (torch.stack(others) == 1).all()
 
 
-@pytest.mark.parametrize("function", ["adam_update", "adam_rollback"])
+@pytest.mark.parametrize("function", ACTIONS)
 @pytest.mark.parametrize("position", [0, 2, 3])
 def test_an_expanded_parameter_or_moment_is_refused_before_any_write(cpu_adam, function, position):
     tensors = [torch.full((8,), value) for value in (1.0, 2.0, 1.0, 1.0)]
     tensors[position] = torch.ones(1).expand(8)
-    with pytest.raises(
-        RuntimeError, match=f": {SUBJECTS[position]} has elements that overlap in memory"
-    ):
+    cause = f"{SUBJECTS[position]} has elements that overlap in memory"
+    with pytest.raises(RuntimeError, match=f"cannot {ACTIONS[function]} a parameter .*: {cause}"):
         getattr(cpu_adam, function)(-1, 1, 0.1, 0.9, 0.99, 0, 0, True, *tensors)
     assert [tensor.unique().tolist() for tensor in tensors] == [[1], [2], [1], [1]]
 

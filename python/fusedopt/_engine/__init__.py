@@ -19,13 +19,14 @@ from .matrices import normalizing, reflecting
 from .native import Entry, Group, Refusal, State
 from .outcome import Outcome, joined
 from .pinned import address_on, pinned_zeros
-from .rollback import roll_back
+from .rollback import ROLLBACK_ROLES, roll_back
 from .settings import Rule, Scalar, Scheme, Settings
 from .skips import SkipCounter
 from .update import Calls, Columns, Ranks, Squares, Update, Verdict, has_other_ranks
 
 __all__ = [
     "NO_MEMORY",
+    "ROLLBACK_ROLES",
     "Calls",
     "Columns",
     "Conveyors",

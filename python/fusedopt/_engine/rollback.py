@@ -13,7 +13,7 @@ from .errors import cause_of, describe
 from .settings import Scheme
 from .update import Columns, Update
 
-_ROLES = ("param", "grad", *rules.ADAM.keys)
+ROLLBACK_ROLES = ("param", "grad", *rules.ADAM.keys)
 
 
 def roll_back(tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
@@ -22,7 +22,7 @@ def roll_back(tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
     `numbers` are the step's count, rate, two betas, eps and weight decay.
     """
     # The kernel gets only addresses, so an update's reader has to vouch for them.
-    columns = Columns(0, [0], {role: [tensor] for role, tensor in zip(_ROLES, tensors)})
+    columns = Columns(0, [0], {role: [tensor] for role, tensor in zip(ROLLBACK_ROLES, tensors)})
     settings = rules.ADAM.settings(Scheme(rules.ADAM.keys, count_key=None))
     for _, role, fault in Update([0.0], [settings], columns=[columns]).refusals:
         cause = cause_of(role, fault)

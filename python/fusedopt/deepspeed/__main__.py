@@ -29,9 +29,10 @@ def _show_ops() -> None:
     is_forced = HOOK.switch() is Switch.FORCE
     unknown = "served by force" if is_forced else "not recognized"
     package = Path(spec.origin).parent
+    is_for_rocm = _is_for_rocm()
     served = set()
     for contract in contracts_of(package, version):
-        if contract.on_gpu and _is_for_rocm():
+        if contract.on_gpu and is_for_rocm:
             print(f"  {contract.op}: not served on AMD's GPUs")
             continue
         if contract.needs and contract.needs not in served:

@@ -81,18 +81,18 @@ def update(
     return outcome
 
 
-def check_can_be_copied(param: Tensor, role: str, tensor: Tensor) -> None:
+def check_can_be_copied(param: Tensor, role: str, tensor: Tensor, action: str = "update") -> None:
     """A copy hides these faults from the kernels' reader, and torch would meet them too late."""
     if lacks_memory(tensor):
-        raise _refused(param, role, NO_MEMORY)
+        raise _refused(param, role, NO_MEMORY, action)
     is_expanded = any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride()))
     if is_expanded and role != "grad":
-        raise _refused(param, role, "has elements that overlap in memory")
+        raise _refused(param, role, "has elements that overlap in memory", action)
 
 
-def _refused(param: Tensor, role: str, fault: str) -> RuntimeError:
+def _refused(param: Tensor, role: str, fault: str, action: str = "update") -> RuntimeError:
     cause = cause_of(role, fault)
-    return RuntimeError(f"fusedopt cannot update a parameter ({describe(param)}): {cause}.")
+    return RuntimeError(f"fusedopt cannot {action} a parameter ({describe(param)}): {cause}.")
 
 
 def _can_stand_in(param: Tensor, tensor: object) -> bool:

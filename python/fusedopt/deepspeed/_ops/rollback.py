@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._engine import roll_back, rules
+from ..._engine import ROLLBACK_ROLES, roll_back
 from .._kernels import check_can_be_copied
 from .._signals import signals_deferred
 
@@ -16,8 +16,8 @@ from .._signals import signals_deferred
 def undo_step(tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
     """As the engine's `roll_back`, but for tensors of any shapes and strides."""
     _check(tensors)
-    for role, tensor in zip(("param", "grad", *rules.ADAM.keys), tensors):
-        check_can_be_copied(tensors[0], role, tensor)
+    for role, tensor in zip(ROLLBACK_ROLES, tensors):
+        check_can_be_copied(tensors[0], role, tensor, "roll back")
     flats = [tensor.detach().contiguous().view(-1) for tensor in tensors]
     roll_back(flats, numbers)
     for tensor, flat in zip(tensors, flats):
