@@ -12,7 +12,7 @@ This module is its front door. Nothing outside the folder imports another.
 from . import rules
 from .backend import types_among, values_in
 from .conveyors import Conveyors
-from .errors import cause_of, describe, name_of, refused
+from .errors import cause_of, describe, name_of, refused, refused_alone
 from .extent import NO_MEMORY, lacks_memory, span_of
 from .graph_memory import hold_for_graph, is_capturing, release_ended_graphs
 from .matrices import normalizing, reflecting
@@ -57,6 +57,7 @@ __all__ = [
     "pinned_zeros",
     "reflecting",
     "refused",
+    "refused_alone",
     "release_ended_graphs",
     "roll_back",
     "rules",

@@ -34,6 +34,12 @@ def refused(groups: Sequence[Group], index: int, cause: object) -> RuntimeError:
     )
 
 
+def refused_alone(param: Tensor, key: str, fault: str, action: str) -> RuntimeError:
+    """For a parameter that comes without its groups, as those of DeepSpeed's ops do."""
+    cause = cause_of(key, fault)
+    return RuntimeError(f"fusedopt cannot {action} a parameter ({describe(param)}): {cause}.")
+
+
 def describe(tensor: Any) -> str:
     if not isinstance(tensor, Tensor):
         return type(tensor).__name__

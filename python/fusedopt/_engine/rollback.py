@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import rules
 from .backend import current_backend
-from .errors import cause_of, describe
+from .errors import refused_alone
 from .settings import Scheme
 from .update import Columns, Update
 
@@ -25,9 +25,6 @@ def roll_back(tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
     columns = Columns(0, [0], {role: [tensor] for role, tensor in zip(ROLLBACK_ROLES, tensors)})
     settings = rules.ADAM.settings(Scheme(rules.ADAM.keys, count_key=None))
     for _, role, fault in Update([0.0], [settings], columns=[columns]).refusals:
-        cause = cause_of(role, fault)
-        raise RuntimeError(
-            f"fusedopt cannot roll back a parameter ({describe(tensors[0])}): {cause}."
-        )
+        raise refused_alone(tensors[0], role, fault, "roll back")
     addresses = (tensor.data_ptr() for tensor in tensors)
     current_backend().roll_back(*addresses, tensors[0].numel(), *numbers, torch.get_num_threads())

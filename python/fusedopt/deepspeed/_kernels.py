@@ -17,9 +17,8 @@ from .._engine import (
     Scalar,
     Settings,
     Update,
-    cause_of,
-    describe,
     lacks_memory,
+    refused_alone,
 )
 from ._signals import signals_deferred
 
@@ -67,8 +66,8 @@ def update(
         for index, role, fault in attempt.refusals:
             param, tensor = params[index], columns[role][index]
             if role == "param" or (role, index) in stand_ins or not _can_stand_in(param, tensor):
-                raise _refused(param, role, fault)
-            check_can_be_copied(param, role, tensor)
+                raise refused_alone(param, role, fault, "update")
+            check_can_be_copied(param, role, tensor, "update")
             stand_ins[role, index] = tensor.detach()
             like_param = torch.empty_like(param, dtype=tensor.dtype)
             columns[role][index] = like_param.copy_(tensor.detach().reshape(param.shape))
@@ -81,18 +80,13 @@ def update(
     return outcome
 
 
-def check_can_be_copied(param: Tensor, role: str, tensor: Tensor, action: str = "update") -> None:
+def check_can_be_copied(param: Tensor, role: str, tensor: Tensor, action: str) -> None:
     """A copy hides these faults from the kernels' reader, and torch would meet them too late."""
     if lacks_memory(tensor):
-        raise _refused(param, role, NO_MEMORY, action)
+        raise refused_alone(param, role, NO_MEMORY, action)
     is_expanded = any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride()))
     if is_expanded and role != "grad":
-        raise _refused(param, role, "has elements that overlap in memory", action)
-
-
-def _refused(param: Tensor, role: str, fault: str, action: str = "update") -> RuntimeError:
-    cause = cause_of(role, fault)
-    return RuntimeError(f"fusedopt cannot {action} a parameter ({describe(param)}): {cause}.")
+        raise refused_alone(param, role, "has elements that overlap in memory", action)
 
 
 def _can_stand_in(param: Tensor, tensor: object) -> bool:
